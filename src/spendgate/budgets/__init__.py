@@ -1,0 +1,1 @@
+"""Money, limits, the admission rule, and the stores that make holds durable."""

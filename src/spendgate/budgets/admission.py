@@ -1,0 +1,125 @@
+"""The admission rule: one pure function, for every budget, store and way in."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spendgate.budgets.limits import NOTHING, Amount, Caps
+
+GENEROUS_TOKENS = 16_384
+SHARED_CEILING_TOKENS = 32_000
+FLOOR_TOKENS = 1024  # Smaller replies get cut inside tool calls, which sends agents into loops.
+
+
+class Demand(NamedTuple):
+    """A call's worst case, as a straight line in its output limit."""
+
+    fixed_nano: int  # Input at its dearest rate, fees, and output that no limit governs.
+    fixed_tokens: int
+    output_rate: int  # Nano-dollars per million tokens *of the limit*, so already times `outputs`.
+    requested: int  # The request's own output limit, else the model's maximum. 0 where there is no output.
+    outputs: int = 1  # How many times the limit can be billed: `n`, or the passes of a server-side loop.
+    minimum: int = 1  # The lowest limit that the provider takes for this request. `requested` if it cannot be lowered.
+    unpriced: str | None = None  # Why dollars cannot be bounded, with the remedy. Refused under `max_usd`.
+    unbounded: str | None = None  # Why tokens cannot be bounded either. Refused under `max_usd` or `max_tokens`.
+    model_calls: int = 1
+    tool_calls: int = 0
+
+    def at(self, limit: int) -> Amount:
+        nano_usd = self.fixed_nano - (-limit * self.output_rate // 1_000_000)
+        return Amount(nano_usd, self.fixed_tokens + limit * self.outputs, self.model_calls, self.tool_calls)
+
+
+class Balance(NamedTuple):
+    """One budget at one moment."""
+
+    name: str
+    caps: Caps
+    spent: Amount = NOTHING
+    held: Amount = NOTHING
+    resets: str | None = None  # When a periodic budget starts afresh, as a person reads it.
+
+
+class Granted(NamedTuple):
+    limit: int
+
+
+class Wait(NamedTuple):
+    """Calls in flight hold what this one needs. `short` lists the budgets that it waits on."""
+
+    short: tuple[str, ...]
+
+
+class Refused(NamedTuple):
+    balance: Balance
+    field: int  # Which field of `Amount` ran out.
+    needed: int
+    reason: str | None = None  # Set where the call has no bound at all.
+
+
+def decide(
+    balances: Sequence[Balance], demand: Demand, *, may_wait: bool = True, alone: bool = False
+) -> Granted | Wait | Refused:
+    """Choose an output limit whose worst case fits every balance. A call that runs `alone` may take all the room."""
+    requested = demand.requested
+    room = requested
+    for balance in balances:
+        if reason := _no_bound(balance.caps, demand):
+            return Refused(balance, 0 if balance.caps[0] is not None else 1, 0, reason)
+        # Holds count as spent, or two concurrent calls could both claim the last dollar.
+        room = min(room, _room(balance.caps, balance.spent.plus(balance.held), demand))
+    if room == requested:
+        return Granted(requested)
+
+    floor = min(requested, demand.minimum if alone else max(demand.minimum, FLOOR_TOKENS))
+    generous = max(floor, min(requested, GENEROUS_TOKENS))
+    if room >= generous:
+        return Granted(room if alone else max(generous, min(room // 2, SHARED_CEILING_TOKENS)))
+
+    if may_wait:
+        # Settling gives back money and tokens, but a call in flight stays a call.
+        later = [_room(b.caps, b.spent.plus(Amount(0, 0, *b.held[2:])), demand) for b in balances]
+        if min(later) >= floor and min(later) > room:
+            return Wait(tuple(b.name for b in balances if _room(b.caps, b.spent.plus(b.held), demand) < generous))
+    if room >= floor:
+        return Granted(room)
+
+    needed = demand.at(floor)
+    return next(
+        Refused(balance, field, needed[field])
+        for with_holds in (False, True)  # Name a budget that is really spent ahead of one that is only busy.
+        for balance in balances
+        for field in (2, 3, 1, 0)
+        if _exceeds(balance.caps[field], balance.spent[field] + with_holds * balance.held[field], needed[field])
+    )
+
+
+def is_cramped(verdict: Granted | Wait | Refused, demand: Demand) -> bool:
+    """Whether the verdict leaves no room for a generous reply, so that a tighter bound is worth its price."""
+    return not isinstance(verdict, Granted) or verdict.limit < min(demand.requested, GENEROUS_TOKENS)
+
+
+def _no_bound(caps: Caps, demand: Demand) -> str | None:
+    if caps[0] is not None:
+        return demand.unpriced or demand.unbounded
+    return None if caps[1] is None else demand.unbounded
+
+
+def _exceeds(cap: int | None, used: int, needed: int) -> bool:
+    return cap is not None and needed > 0 and used + needed > cap
+
+
+def _room(caps: Caps, used: Amount, demand: Demand) -> int:
+    """The largest output limit that fits, up to the requested one; negative if even none does."""
+    max_nano, max_tokens, max_model_calls, max_tool_calls = caps
+    if _exceeds(max_model_calls, used[2], demand.model_calls) or _exceeds(max_tool_calls, used[3], demand.tool_calls):
+        return -1
+    room = demand.requested
+    for cap, spent, fixed, per_million in (
+        (max_nano, used[0], demand.fixed_nano, demand.output_rate),
+        (max_tokens, used[1], demand.fixed_tokens, demand.outputs * 1_000_000),
+    ):
+        if _exceeds(cap, spent, fixed):
+            return -1
+        if cap is not None and per_million:
+            room = min(room, max(0, cap - spent - fixed) * 1_000_000 // per_million)
+    return room

@@ -1,0 +1,82 @@
+"""The five limits, and the amounts that count against them."""
+
+from datetime import timedelta
+from decimal import Decimal
+from typing import NamedTuple
+
+from spendgate.budgets.durations import parse_duration
+from spendgate.budgets.money import nano_down, parse_usd
+from spendgate.errors import UsageError
+
+MAX_COUNT = 10**15
+
+Caps = tuple[int | None, int | None, int | None, int | None]
+"""A limit for each field of `Amount`, in its unit; `None` is unlimited."""
+
+
+class Amount(NamedTuple):
+    """What has been spent, is held, or is needed. The fields line up with the first four of `Limits`."""
+
+    nano_usd: int = 0
+    tokens: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+
+    def plus(self, other: "Amount") -> "Amount":
+        return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
+
+    def minus(self, other: "Amount") -> "Amount":
+        return Amount(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3])
+
+
+NOTHING = Amount()
+
+
+class Limits(NamedTuple):
+    """Absent means unlimited, and 0 means none. Build one from outside input with `Limits.parse`."""
+
+    max_usd: Decimal | None = None
+    max_tokens: int | None = None
+    max_model_calls: int | None = None
+    max_tool_calls: int | None = None
+    deadline: timedelta | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        max_usd: object = None,
+        max_tokens: object = None,
+        max_model_calls: object = None,
+        max_tool_calls: object = None,
+        deadline: object = None,
+    ) -> "Limits":
+        return cls(
+            None if max_usd is None else parse_usd(max_usd, "max_usd"),
+            None if max_tokens is None else parse_count(max_tokens, "max_tokens"),
+            None if max_model_calls is None else parse_count(max_model_calls, "max_model_calls"),
+            None if max_tool_calls is None else parse_count(max_tool_calls, "max_tool_calls"),
+            None if deadline is None else parse_duration(deadline),
+        )
+
+    def tightest(self, other: "Limits") -> "Limits":
+        """The smaller of each pair of limits."""
+        return Limits._make(b if a is None else a if b is None else min(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[type-var]
+
+    @property
+    def caps(self) -> Caps:
+        nano_usd = None if self.max_usd is None else nano_down(self.max_usd)
+        return nano_usd, self.max_tokens, self.max_model_calls, self.max_tool_calls
+
+
+UNLIMITED = Limits()
+
+
+def parse_count(value: object, name: str) -> int:
+    """Read a number of tokens or calls, given as an integer or as its digits."""
+    try:
+        count = int(str(value))
+    except ValueError:
+        count = -1
+    if not 0 <= count <= MAX_COUNT:
+        raise UsageError(f"{name} must be a whole number from 0 to {MAX_COUNT}, such as 100; got {value!r}")
+    return count

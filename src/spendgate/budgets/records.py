@@ -1,0 +1,87 @@
+"""What a call is charged: the values that metering makes, stores keep and ledgers print."""
+
+from typing import Literal, NamedTuple
+
+from spendgate.budgets.limits import Amount
+
+State = Literal["settled", "assumed", "rejected", "unsent"]
+"""How a call ended.
+
+- `settled`: charged the usage that the provider reported.
+- `assumed`: it may have been billed and no usage came back, so it is charged its whole hold.
+- `rejected`: the provider turned it down. It is free, but counts as a model call.
+- `unsent`: it never left. It is free, and counts as nothing.
+"""
+
+
+class Rates(NamedTuple):
+    """Prices in nano-dollars per million tokens: $3 per million is 3_000_000_000."""
+
+    input: int = 0
+    cache_write: int = 0
+    cache_read: int = 0
+    output: int = 0
+
+
+class Line(NamedTuple):
+    """Tokens of one model at one set of rates: a row of a ledger. The four counts do not overlap.
+
+    Most calls are one line. A second model, cache lifetime or medium adds another. `fee_nano` is whatever is not
+    priced by the token: searches, a priced tool, or the difference to a cost that the upstream reported.
+    """
+
+    model: str
+    rates: Rates = Rates()
+    input_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_read_tokens: int = 0
+    output_tokens: int = 0
+    fee_nano: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.cache_write_tokens + self.cache_read_tokens + self.output_tokens
+
+    @property
+    def nano_usd(self) -> int:
+        """The line's cost, rounded up at the ninth decimal place."""
+        _, rates, fresh, written, read, output, fee_nano = self
+        per_million = fresh * rates[0] + written * rates[1] + read * rates[2] + output * rates[3]
+        return fee_nano - (-per_million // 1_000_000)
+
+
+class Outcome(NamedTuple):
+    """What became of a call, as far as its reply shows."""
+
+    state: State
+    lines: tuple[Line, ...] = ()  # Only a settled call has any.
+    hit_limit: bool = False  # The reply stopped at its output limit.
+
+
+ASSUMED = Outcome("assumed")
+REJECTED = Outcome("rejected")
+UNSENT = Outcome("unsent")
+
+
+class Entry(NamedTuple):
+    """The record of one model call, or of tool calls charged by themselves. It holds no prompt, reply or key."""
+
+    step: int
+    at: float  # When it was held, in seconds since the epoch.
+    label: str  # The sub-agent, side call or tool; untrusted text, and often empty.
+    lines: tuple[Line, ...]  # At least one. A rejected call has one of no tokens, which names the model.
+    state: State = "settled"
+    model_calls: int = 1
+    tool_calls: int = 0
+    lowered_to: int | None = None  # The output limit that we sent in place of the request's own.
+    cut: bool = False  # The reply stopped at that lowered limit.
+    breach: bool = False  # The provider billed more than was held.
+    unpriced: bool = False  # No price is known, and no dollar limit applied.
+
+    @property
+    def amount(self) -> Amount:
+        nano_usd = tokens = 0
+        for line in self.lines:
+            nano_usd += line.nano_usd
+            tokens += line.tokens
+        return Amount(nano_usd, tokens, self.model_calls, self.tool_calls)

@@ -1,0 +1,1 @@
+"""The life of one call: count, admit, wait, settle, record."""

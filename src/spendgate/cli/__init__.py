@@ -1,0 +1,64 @@
+"""The `spendgate` command. Each subcommand is a module with `main(argv) -> int`, imported only when it is called."""
+
+import os
+import sys
+from importlib import import_module
+
+from spendgate import __version__
+from spendgate.errors import SpendgateError, UsageError
+
+COMMANDS = {
+    "run": "run a program under a hard cap, and leave a ledger",
+    "demo": "watch a runaway agent hit its cap; needs no key",
+    "status": "show live runs: spent, held and left",
+    "prices": "show the rates in force for a model",
+    "check": "verify a ledger, or any VisiMark document",
+    "report": "sum up ledgers by model and step",
+    "init": "write an empty ledger",
+    "gate": "ask a ledger whether one more row fits",
+    "record": "append what really happened to a ledger",
+    "eval": "print a document's values",
+    "fmt": "rewrite a document's stale values",
+    "explain": "list a document's rules",
+    "spec": "validate or explain a harness.yaml",
+    "budget": "set, show and export budgets shared across runs",
+    "token": "create and revoke tokens for `serve`",
+    "serve": "run the gateway as a service",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        code = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except SpendgateError as error:
+        print(f"spendgate: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        return 141
+    return code
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        print(_help(), file=sys.stderr)
+        return 2
+    if argv[0] in ("-h", "--help", "help", "--version"):
+        print(f"spendgate {__version__}" if argv[0] == "--version" else _help())
+        return 0
+    if argv[0] not in COMMANDS:
+        raise UsageError(f"unknown command {argv[0]!r}; `spendgate --help` lists the commands")
+    code: int = import_module(f"spendgate.cli.{argv[0]}").main(argv[1:])
+    return code
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: spendgate COMMAND [options]\n\nA hard spending cap for AI agents.\n\n"
+        f"commands:\n{commands}\n\nexample:\n  spendgate run --max-usd 2 --deadline 30m -- python my_agent.py\n\n"
+        "`spendgate COMMAND --help` describes one command, and `spendgate --version` prints the version."
+    )

@@ -1,0 +1,1 @@
+"""HTTP in and out, and the child process."""
