@@ -60,7 +60,7 @@ class Limits(NamedTuple):
 
     def tightest(self, other: "Limits") -> "Limits":
         """The smaller of each pair of limits."""
-        return Limits._make(b if a is None else a if b is None else min(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[type-var]
+        return Limits._make(b if a is None else a if b is None else min(a, b) for a, b in zip(self, other, strict=True))
 
     @property
     def caps(self) -> Caps:
