@@ -1,0 +1,30 @@
+"""A fake of OpenAI, Anthropic and Gemini that keeps its own bill, for testing agents and caps without spending.
+
+    with FakeProvider(Reply(tokens=500)) as provider:
+        subprocess.run(["python", "my_agent.py"], env={**os.environ, **provider.env})
+        print(provider.bill)
+
+It shares no code and no price list with the rest of spendgate, so its bill is an independent witness.
+"""
+
+from spendgate.testing.core import FakeCore
+from spendgate.testing.exchange import Call, Reply, Request, Response, ToolCall
+from spendgate.testing.prices import MODELS, Model, Rates, Usage
+from spendgate.testing.server import FakeProvider
+from spendgate.testing.tokens import count_tokens, filler
+
+__all__ = [
+    "MODELS",
+    "Call",
+    "FakeCore",
+    "FakeProvider",
+    "Model",
+    "Rates",
+    "Reply",
+    "Request",
+    "Response",
+    "ToolCall",
+    "Usage",
+    "count_tokens",
+    "filler",
+]

@@ -1,0 +1,196 @@
+"""The fake provider without sockets: a request in, a response out, and a bill."""
+
+import re
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from itertools import count
+from typing import Literal, TypeVar
+from urllib.parse import parse_qs
+
+import msgspec
+
+from spendgate.testing.anthropic import Messages
+from spendgate.testing.api import Answer, Api, Ask, Rejection, say
+from spendgate.testing.exchange import Call, Json, Reply, Request, Response
+from spendgate.testing.gemini import Gemini
+from spendgate.testing.openai_chat import CREATED, Chat, Embeddings
+from spendgate.testing.openai_responses import Responses
+from spendgate.testing.prices import MODELS, Model, Usage
+from spendgate.testing.prompts import PromptCache, total_tokens
+
+Script = Reply | Callable[[Request], Reply]
+Counting = Literal["on", "off", "rate-limited"]
+
+_T = TypeVar("_T")
+_JSON = {"content-type": "application/json"}
+_EVENTS = {"content-type": "text/event-stream; charset=utf-8"}
+_DATE_SUFFIX = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+
+
+class FakeCore:
+    """Answers model calls from the queue, then by `reply`. Every attribute may be changed between calls."""
+
+    def __init__(
+        self,
+        reply: Script | None = None,
+        *,
+        models: Mapping[str, Model] | None = None,
+        counting: Counting = "on",
+        record: bool = True,
+    ) -> None:
+        self.reply: Script = reply or Reply()
+        self.models = {**MODELS, **(models or {})}
+        self.counting = counting
+        self.record = record
+        self.keys = {name: f"sk-fake-{name}-key" for name in ("openai", "anthropic", "gemini")}
+        self.account_tier = "default"
+        """The tier that serves an OpenAI request which names none."""
+        self.bill = Decimal(0)
+        self.requests: list[Request] = []
+        """Everything that arrived, rejected or not."""
+        self.calls: list[Call] = []
+        """What was billed."""
+        self._queue: deque[Reply] = deque()
+        self._numbers = count(1)
+        self._cache = PromptCache()
+        self._chat, self._messages, self._gemini, responses = Chat(), Messages(), Gemini(), Responses()
+        self._routes: dict[str, tuple[Api, Callable[[Api, Request], Response]]] = {
+            "/v1/chat/completions": (self._chat, self._generate),
+            "/v1/embeddings": (Embeddings(), self._generate),
+            "/v1/responses": (responses, self._generate),
+            "/v1/responses/input_tokens": (responses, self._count),
+            "/v1/messages": (self._messages, self._generate),
+            "/v1/messages/count_tokens": (self._messages, self._count),
+            "generateContent": (self._gemini, self._generate),
+            "streamGenerateContent": (self._gemini, self._generate),
+            "countTokens": (self._gemini, self._count),
+        }
+
+    def queue(self, *replies: Reply) -> None:
+        """Use these for the next model calls, one each."""
+        self._queue.extend(replies)
+
+    def handle(self, request: Request) -> Response:
+        if self.record:
+            self.requests.append(request)
+        api, serve = self._route(request)
+        try:
+            if self.keys[api.provider] not in _credentials(request):
+                raise Rejection(401, "The API key is not valid.", "invalid_api_key")
+            return serve(api, request)
+        except Rejection as rejection:
+            return _json(api.error(rejection), rejection.status)
+
+    def _route(self, request: Request) -> tuple[Api, Callable[[Api, Request], Response]]:
+        route = self._routes.get(request.path.rpartition(":")[2])
+        if route and request.method == "POST":
+            return route
+        if request.path.startswith("/v1beta"):
+            return self._gemini, self._list_models
+        return self._messages if "anthropic-version" in request.headers else self._chat, self._list_models
+
+    def _list_models(self, api: Api, request: Request) -> Response:
+        if request.method != "GET" or request.path not in ("/v1/models", "/v1beta/models"):
+            raise Rejection(404, f"There is no {request.method} {request.path}.")
+        if api is self._gemini:
+            return _json({"models": [{"name": f"models/{name}"} for name in self.models]})
+        entry = {"object": "model", "type": "model", "created": CREATED, "owned_by": "fake"}
+        return _json({"object": "list", "data": [{"id": name, **entry} for name in self.models], "has_more": False})
+
+    def _count(self, api: Api, request: Request) -> Response:
+        if self.counting != "on":
+            raise Rejection(404 if self.counting == "off" else 429, f"Counting is {self.counting}.")
+        return _json(_understood(api.count, request))
+
+    def _generate(self, api: Api, request: Request) -> Response:
+        ask, model = self._admit(_understood(api.read, request))
+        reply = self._queue.popleft() if self._queue else self.reply(request) if callable(self.reply) else self.reply
+        if reply.redirect:
+            return Response(307, {"location": reply.redirect}, [], reply=reply)
+        if reply.status == 200 or reply.billed:
+            answer = self._answer(api, request, ask, model, reply)
+            self._charge(api, request, model, answer)
+        if reply.status != 200:
+            response = _json(api.error(Rejection(reply.status, "The fake provider was told to fail.")), reply.status)
+        else:
+            response = _streamed(api, answer) if ask.stream else _plain(api, answer)
+        headers = {**response.headers, **({"content-encoding": "gzip"} if reply.gzip else {}), **reply.headers}
+        chunks = _gzipped(response.chunks, response.ending == "complete") if reply.gzip else response.chunks
+        return Response(response.status, headers, chunks, response.ending, reply)
+
+    def _admit(self, ask: Ask) -> tuple[Ask, Model]:
+        model = self.models.get(ask.model) or self.models.get(_DATE_SUFFIX.sub("", ask.model))
+        if model is None:
+            raise Rejection(404, f"There is no model '{ask.model}'.", "model_not_found")
+        if ask.limit and ask.limit > model.max_output:
+            raise Rejection(400, f"The output limit {ask.limit} is above this model's {model.max_output}.")
+        if total_tokens(ask.blocks) > model.context_window:
+            raise Rejection(400, "The prompt is too long for this model.", "context_length_exceeded")
+        tier = self.account_tier if ask.tier == "auto" else ask.tier
+        return replace(ask, tier=tier if tier in model.tiers else "default"), model
+
+    def _answer(self, api: Api, request: Request, ask: Ask, model: Model, reply: Reply) -> Answer:
+        limit = sys.maxsize if reply.ignore_limit else model.max_output if ask.limit is None else ask.limit
+        said = say(reply, limit, ask.thinking_budget)
+        usage = api.input_usage(ask, model, self._cache, reply.cache_miss)
+        usage = replace(
+            usage if reply.input_tokens is None else Usage(reply.input_tokens),
+            output=said.tokens * ask.choices,
+            reasoning=said.reasoning_tokens * ask.choices,
+            web_searches=reply.web_searches,
+        )
+        return Answer(next(self._numbers), request.json, ask, reply, said, usage)
+
+    def _charge(self, api: Api, request: Request, model: Model, answer: Answer) -> None:
+        ask, usage = answer.ask, answer.usage
+        if ask.stream and answer.reply.error_after == 0:
+            usage = replace(usage, output=0, reasoning=0, web_searches=0) if api.reports_input_first else Usage()
+        cost = model.cost(usage, ask.tier, ask.in_us)
+        self.bill += cost
+        if self.record:
+            self.calls.append(Call(request, ask.model, ask.limit, usage, cost))
+
+
+def _credentials(request: Request) -> list[str | None]:
+    bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+    in_query = parse_qs(request.query).get("key", [])
+    return [bearer, request.headers.get("x-api-key"), request.headers.get("x-goog-api-key"), *in_query]
+
+
+def _understood(read: Callable[[Request], _T], request: Request) -> _T:
+    try:
+        return read(request)
+    except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
+        raise Rejection(400, f"The request is malformed: {error!r}") from error
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    return Response(status, _JSON, [msgspec.json.encode(body)])
+
+
+def _plain(api: Api, answer: Answer) -> Response:
+    body, reply = msgspec.json.encode(api.plain(answer)), answer.reply
+    if reply.tear_after is None and reply.stall_after is None:
+        return Response(200, _JSON, [body])
+    return Response(200, _JSON, [body[: len(body) // 2]], "stalled" if reply.tear_after is None else "torn")
+
+
+def _streamed(api: Api, answer: Answer) -> Response:
+    (opening, content, closing), reply = api.stream(answer), answer.reply
+    if reply.tear_after is not None:
+        return Response(200, _EVENTS, opening + content[: reply.tear_after], "torn")
+    if reply.stall_after is not None:
+        return Response(200, _EVENTS, opening + content[: reply.stall_after], "stalled")
+    if reply.error_after is not None:
+        return Response(200, _EVENTS, [*opening, *content[: reply.error_after], api.stream_error()])
+    return Response(200, _EVENTS, opening + content + closing)
+
+
+def _gzipped(chunks: Sequence[bytes], complete: bool) -> list[bytes]:
+    packer = zlib.compressobj(wbits=31)
+    packed = [packer.compress(chunk) + packer.flush(zlib.Z_SYNC_FLUSH) for chunk in chunks]
+    return [*packed, packer.flush()] if complete else packed
