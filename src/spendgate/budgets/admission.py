@@ -28,6 +28,10 @@ class Demand(NamedTuple):
         nano_usd = self.fixed_nano - (-limit * self.output_rate // 1_000_000)
         return Amount(nano_usd, self.fixed_tokens + limit * self.outputs, self.model_calls, self.tool_calls)
 
+    def floor(self, alone: bool) -> int:
+        """The lowest limit worth sending."""
+        return min(self.requested, self.minimum if alone else max(self.minimum, FLOOR_TOKENS))
+
 
 class Balance(NamedTuple):
     """One budget at one moment."""
@@ -44,9 +48,9 @@ class Granted(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Calls in flight hold what this one needs. `short` lists the budgets that it waits on."""
+    """Calls in flight hold what this one needs. `short` has the positions of the balances that it waits on."""
 
-    short: tuple[str, ...]
+    short: tuple[int, ...]
 
 
 class Refused(NamedTuple):
@@ -70,7 +74,7 @@ def decide(
     if room == requested:
         return Granted(requested)
 
-    floor = min(requested, demand.minimum if alone else max(demand.minimum, FLOOR_TOKENS))
+    floor = demand.floor(alone)
     generous = max(floor, min(requested, GENEROUS_TOKENS))
     if room >= generous:
         return Granted(room if alone else max(generous, min(room // 2, SHARED_CEILING_TOKENS)))
@@ -79,7 +83,8 @@ def decide(
         # Settling gives back money and tokens, but a call in flight stays a call.
         later = [_room(b.caps, b.spent.plus(Amount(0, 0, *b.held[2:])), demand) for b in balances]
         if min(later) >= floor and min(later) > room:
-            return Wait(tuple(b.name for b in balances if _room(b.caps, b.spent.plus(b.held), demand) < generous))
+            rooms = (_room(b.caps, b.spent.plus(b.held), demand) for b in balances)
+            return Wait(tuple(position for position, each in enumerate(rooms) if each < generous))
     if room >= floor:
         return Granted(room)
 

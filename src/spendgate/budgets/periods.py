@@ -1,0 +1,34 @@
+"""The day, week or month in which a shared budget's spend is counted."""
+
+from datetime import datetime, time, timedelta
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+Per = Literal["day", "week", "month"]
+
+
+class Period(NamedTuple):
+    start: int  # Seconds since the epoch.
+    end: float
+    resets: str | None  # `end` on the budget's own clock.
+
+
+FOREVER = Period(0, float("inf"), None)
+
+
+def period_at(now: float, per: Per | None, timezone: str) -> Period:
+    """Periods run from local midnight, so a day can last 23 or 25 hours. Weeks start on Monday."""
+    if per is None:
+        return FOREVER
+    zone = ZoneInfo(timezone)
+    first = datetime.fromtimestamp(now, zone).date()
+    if per == "day":
+        following = first + timedelta(days=1)
+    elif per == "week":
+        first -= timedelta(days=first.weekday())
+        following = first + timedelta(days=7)
+    else:
+        first = first.replace(day=1)
+        following = (first + timedelta(days=31)).replace(day=1)
+    start, end = (datetime.combine(day, time(), zone).timestamp() for day in (first, following))
+    return Period(int(start), end, f"{following} 00:00 {timezone}")

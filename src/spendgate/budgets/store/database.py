@@ -1,0 +1,31 @@
+"""What a store needs from a database. The SQL itself is the same for all of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+
+class Busy(Exception):
+    """Going on would mean waiting, and the caller asked not to."""
+
+
+class Database(Protocol):
+    """One connection, used by one thread at a time. Parameters are written `?`."""
+
+    name: str  # For messages, so without a password.
+    remote: bool  # Every step waits on the network.
+    errors: tuple[type[Exception], ...]  # What the driver raises; the store turns these into `StoreError`.
+
+    def begin(self, wait: bool) -> float:
+        """Start a transaction that excludes every other, and return the database's time. Connects if need be."""
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]: ...
+
+    def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def commit(self) -> None:
+        """Returns once the transaction would survive a power cut."""
+
+    def rollback(self) -> None:
+        """Never raises: a connection that cannot roll back is dropped."""
+
+    def close(self) -> None: ...

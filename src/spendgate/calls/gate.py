@@ -1,0 +1,250 @@
+"""The queue in front of the admission rule. It decides in arrival order, and makes a batch's holds durable at once."""
+
+import itertools
+import os
+import threading
+import time
+from bisect import insort
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from spendgate.budgets.admission import Balance, Granted, Refused, Wait, decide, is_cramped
+from spendgate.budgets.records import UNSENT
+from spendgate.budgets.store.database import Busy
+from spendgate.budgets.store.store import Store
+from spendgate.budgets.store.transaction import Posting, Shared, Transaction
+from spendgate.calls import refusals
+from spendgate.calls.hold import Hold, worst_entry
+from spendgate.calls.policy import PolicyCheck
+from spendgate.calls.scope import Account, Scope
+from spendgate.errors import BudgetExceeded, StoreError, UsageError
+
+if TYPE_CHECKING:
+    from spendgate.metering.interface import Quote
+
+_arrivals = itertools.count()
+
+
+class Cramped:
+    """The answer that asks a caller to tighten its bound and come back."""
+
+
+Answer = Hold | Cramped | Exception
+
+
+class Ticket:
+    """One call's place in the queue, which it keeps while it steps out to tighten its bound."""
+
+    def __init__(
+        self, scope: Scope, quote: "Quote", *, alone: bool = False, may_wait: bool = True, arrival: int | None = None
+    ) -> None:
+        self.scope = scope
+        self.quote = quote
+        self.alone = alone
+        self.may_wait = may_wait
+        self.may_tighten = False
+        self.arrival = next(_arrivals) if arrival is None else arrival
+        self.answer: Answer | None = None
+        self.queued = False
+        self.wake: Callable[[], object] | None = None  # Called from any thread, when there is reason to look again.
+
+
+class Gate:
+    """Serves one tree of scopes. `lock` guards their amounts and is never held across I/O."""
+
+    def __init__(self, store: Store | None = None) -> None:
+        self.store = store
+        self.lock = threading.RLock()
+        self.queue: list[Ticket] = []
+        self.stale = False  # Something has arrived or settled since the last round began.
+        self.has_worker = False  # A thread is running rounds on behalf of an event loop.
+        self._turn = threading.Lock()
+        self._pid = os.getpid()
+
+    def enqueue(self, ticket: Ticket) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "this budget was opened in another process, and a forked copy would spend it a second time; "
+                "open one in each process, under a named budget that they share (parent=NAME)"
+            )
+        with self.lock:
+            ticket.answer, ticket.queued, self.stale = None, True, True
+            insort(self.queue, ticket, key=lambda queued: queued.arrival)
+
+    def abandon(self, ticket: Ticket) -> None:
+        """The caller has left. If it was granted a hold meanwhile, that is given back."""
+        with self.lock:
+            ticket.wake = None
+            if ticket.queued:
+                ticket.queued = False
+                self.queue.remove(ticket)
+                self._nudge()
+            elif isinstance(ticket.answer, Hold):
+                ticket.answer.settle(UNSENT)
+
+    def process(self, *, wait: bool = True) -> None:
+        """Answer every ticket that can be answered now. Without `wait`, raises `Busy` rather than block."""
+        if not self._turn.acquire(wait):
+            raise Busy
+        answers: dict[Ticket, Answer] = {}
+        try:
+            with self.lock:
+                tickets, self.stale = self.queue.copy(), False
+            if self.store and tickets:
+                with self.store.transaction(wait=wait) as transaction:
+                    shared = _read(transaction, {name for ticket in tickets for name in ticket.scope.shared})
+                    self._round(tickets, shared, transaction.now, answers)
+                    self.store.hold(transaction, [hold.posting for hold in answers.values() if isinstance(hold, Hold)])
+            else:
+                self._round(tickets, {}, time.time(), answers)
+        except Busy:
+            self.stale = True
+            raise
+        except BaseException as error:
+            # The holds may or may not have been written. None of their calls is sent.
+            for answer in answers.values():
+                if isinstance(answer, Hold):
+                    answer.settle(UNSENT)
+            answers = dict.fromkeys(tickets, error) if isinstance(error, Exception) else {}
+            if not answers:
+                self.stale = True
+                raise
+        finally:
+            self._deliver(answers)
+            self._turn.release()
+
+    def settled(self, hold: Hold) -> None:
+        """Pass a settlement on to the store and to whoever waits. Called under the lock."""
+        call_id, _, runs, budgets = hold.posting
+        if self.store and hold.entry and (runs or budgets):
+            open_runs = tuple(scope.journal_id for scope in hold.scope.chain if scope.journal_id)
+            self.store.settle(Posting(call_id, hold.entry, open_runs, budgets))
+        self._nudge()
+
+    def look_up(self, name: str) -> list[Shared]:
+        """A named budget and its ancestors, as they stand."""
+        assert self.store
+        with self.store.transaction() as transaction:
+            return _lineage(_read(transaction, [name]), [name])
+
+    def pin(self, scope: Scope, budgets: Iterable[Shared]) -> None:
+        """Also hold the scope to these budgets as they stand now, so that no change to the store gives it more."""
+        for (name, caps, spent, _, resets), period, _ in budgets:
+            scope.pinned[name] = Account(f"{name}, as this run found it", caps, spent, resets), period
+
+    def _nudge(self) -> None:
+        self.stale = True
+        if self.queue and (wake := self.queue[0].wake):
+            wake()
+
+    def _deliver(self, answers: dict[Ticket, Answer]) -> None:
+        with self.lock:
+            first = self.queue[:1]
+            for ticket, answer in answers.items():
+                if ticket.queued:
+                    ticket.answer, ticket.queued = answer, False
+                    if ticket.wake:
+                        ticket.wake()
+                elif isinstance(answer, Hold):
+                    answer.settle(UNSENT)
+            self.queue = [ticket for ticket in self.queue if ticket.queued]
+            if self.queue and self.queue[:1] != first and (wake := self.queue[0].wake):
+                wake()  # The first in line keeps watch for all.
+
+    def _round(
+        self, tickets: list[Ticket], shared: dict[str, Shared], now: float, answers: dict[Ticket, Answer]
+    ) -> None:
+        awaited: set[object] = set()  # Budgets that an earlier ticket waits on.
+        with self.lock:
+            for ticket in tickets:
+                try:
+                    if ticket.queued and (answer := self._answer(ticket, shared, now, awaited)):
+                        answers[ticket] = answer
+                except Exception as error:  # One caller's fault is no reason to fail the rest.
+                    answers[ticket] = error
+
+    def _answer(self, ticket: Ticket, shared: dict[str, Shared], now: float, awaited: set[object]) -> Answer | None:
+        scope, quote, demand = ticket.scope, ticket.quote, ticket.quote.demand
+        if obstacle := scope.obstacle():
+            return obstacle
+        chain = scope.chain
+        named = _lineage(shared, scope.shared) if scope.shared else []
+        pinned = [_pinned(each, name, shared, now) for each in chain for name in each.pinned]
+        checks = [PolicyCheck(each, each.policy, quote, now) for each in chain if each.policy]
+        budgets: list[object] = [*chain, *(n.balance.name for n in named), *pinned, *(c.scope for c in checks)]
+        balances = [each.balance for each in chain] + [n.balance for n in named]
+        balances += [account.balance for account in pinned] + [check.balance for check in checks]
+        step = _step(scope, balances)
+
+        verdict = decide(balances, demand, may_wait=ticket.may_wait, alone=ticket.alone)
+        if ticket.may_tighten and is_cramped(verdict, demand):
+            out_of_calls = isinstance(verdict, Refused) and verdict.field > 1 and not checks
+            if not out_of_calls:
+                return Cramped()
+        if isinstance(verdict, Refused):
+            for check in checks:
+                if verdict.balance is check.balance and (objection := check.objection(demand.floor(ticket.alone))):
+                    return refusals.against_policy(check.scope.name, objection, step)
+            return refusals.exhausted(verdict, step)
+        if isinstance(verdict, Wait):
+            awaited.update(budgets[index] for index in verdict.short)
+            return None
+        if ticket.may_wait and not awaited.isdisjoint(budgets):
+            return None
+        for check in checks:  # The search for room supposes that less output never breaks an assert.
+            if objection := check.objection(verdict.limit):
+                return refusals.against_policy(check.scope.name, objection, step)
+
+        posting = self._posting(ticket, verdict, named, step, now)
+        shares_tool_cap = any(budget.balance.caps[3] is not None for budget in named)
+        hold = Hold(scope, [*chain, *pinned], balances, verdict.limit, posting, shares_tool_cap)
+        for budget in named:
+            balance = budget.balance._replace(held=budget.balance.held.plus(hold.amount))
+            shared[balance.name] = budget._replace(balance=balance)
+        return hold
+
+    def _posting(self, ticket: Ticket, granted: Granted, named: list[Shared], step: int, now: float) -> Posting:
+        entry = worst_entry(ticket.quote, granted.limit, step, now)
+        if any(a > b for a, b in zip(entry.amount, ticket.quote.demand.at(granted.limit), strict=True)):
+            raise BudgetExceeded(f"refused at step {step}: the call's worst case is above the bound that it declared")
+        call_id = f"{int(now * 1e6):014x}{next(_arrivals):010x}{self.store.owner}" if self.store else ""
+        runs = tuple(scope.journal_id for scope in ticket.scope.chain if scope.journal_id)
+        return Posting(call_id, entry, runs, tuple((n.balance.name, n.period.start) for n in named))
+
+
+def _read(transaction: Transaction, names: Iterable[str]) -> dict[str, Shared]:
+    """These named budgets and their ancestors, as far as they exist."""
+    found: dict[str, Shared] = {}
+    for first in names:
+        name: str | None = first
+        while name is not None and name not in found and (budget := transaction.shared(name)):
+            found[name], name = budget, budget.parent
+    return found
+
+
+def _lineage(shared: dict[str, Shared], names: Iterable[str]) -> list[Shared]:
+    found: dict[str, Shared] = {}
+    for first in names:
+        name: str | None = first
+        while name is not None and name not in found:
+            if name not in shared:
+                raise StoreError(f"there is no budget named {name!r}; `spendgate budget set NAME` creates one")
+            found[name], name = shared[name], shared[name].parent
+    return list(found.values())
+
+
+def _pinned(scope: Scope, name: str, shared: dict[str, Shared], now: float) -> Account:
+    account, period = scope.pinned[name]
+    if now >= period.end:
+        period = shared[name].period
+        account = Account(account.name, account.caps, resets=period.resets)
+        scope.pinned[name] = account, period
+    return account
+
+
+def _step(scope: Scope, balances: list[Balance]) -> int:
+    """A run counts its own steps. A token's scope has no history of its own, so its named budget counts."""
+    if scope.counts_steps or len(balances) == len(scope.chain):
+        return scope.step
+    balance = balances[len(scope.chain)]
+    return balance.spent.model_calls + balance.held.model_calls + 1
