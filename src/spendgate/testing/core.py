@@ -89,7 +89,7 @@ class FakeCore:
         route = self._routes.get(request.path.rpartition(":")[2])
         if route and request.method == "POST":
             return route
-        if request.path.startswith("/v1beta"):
+        if "x-goog-api-key" in request.headers or request.path.startswith("/v1beta"):
             return self._gemini, self._list_models
         return self._messages if "anthropic-version" in request.headers else self._chat, self._list_models
 

@@ -33,7 +33,7 @@ class Responses(OpenAI):
         return {"object": "response.input_tokens", "input_tokens": total_tokens(self.read(request).blocks)}
 
     def plain(self, answer: Answer) -> Json:
-        response = _head(answer) | {"status": _status(answer), "output": _output(answer)} | _usage(answer)
+        response: Json = _head(answer) | {"status": _status(answer), "output": _output(answer)} | _usage(answer)
         if answer.said.was_cut:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if answer.reply.web_searches:
