@@ -101,7 +101,7 @@ class Exchange:
 
     def close(self) -> Entry | None:
         """Settle whatever is still open: a call that may have been sent is charged its whole hold."""
-        return self.hold and self.hold.settle(ASSUMED if self._maybe_sent else UNSENT)
+        return self.hold.settle(ASSUMED if self._maybe_sent else UNSENT) if self.hold else None
 
     def _use_tools(self, count: int) -> None:
         assert self.hold

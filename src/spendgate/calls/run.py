@@ -34,6 +34,7 @@ class Run(Scope):
     lowered = 0
     cut = 0
     assumed = 0
+    unpriced = 0
     refusals = 0
     last_refusal: SpendgateError | None = None
     breach: BudgetExceeded | None = None
@@ -47,6 +48,7 @@ class Run(Scope):
         self.calls += entry.model_calls
         self.lowered += entry.lowered_to is not None
         self.cut += entry.cut
+        self.unpriced += entry.unpriced
         self.assumed += entry.state == "assumed"
         if self.scribe:
             self.scribe.add(entry._replace(step=self._steps))

@@ -1,0 +1,108 @@
+"""`spendgate run`: a program under a hard cap."""
+
+import argparse
+import os
+import shutil
+import signal
+from contextlib import suppress
+
+from spendgate.budgets.folders import state_folder
+from spendgate.budgets.store.store import store_url
+from spendgate.calls.run import Run, new_run_id, open_run
+from spendgate.cli._limits import add_limit_flags, limits_from
+from spendgate.cli._parser import Parser
+from spendgate.cli._prices import add_price_flags, meter_from
+from spendgate.cli._receipt import receipt
+from spendgate.errors import SpendgateError, UsageError
+from spendgate.gateway.supervisor import Ending, Supervisor
+from spendgate.gateway.upstreams import read_upstreams
+from spendgate.gateway.watchdog import Watchdog
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    command = _command(args.command)
+    limits, prices = limits_from(args), {}
+    if args.config:
+        from spendgate.harness.config import run_settings
+
+        configured, prices = run_settings(args.config)
+        limits = limits.tightest(configured)
+    meter = meter_from(args, prices)
+    upstreams = read_upstreams(os.environ)
+    run_id, store = new_run_id(), store_url(args.store)
+    run = open_run(
+        limits,
+        ledger=state_folder() / "ledgers" / f"{run_id}.md" if args.ledger is None else args.ledger,
+        store=store,
+        shared=args.budget,
+        run_id=run_id,
+        pin=True,
+        unlimited=UsageError(
+            "a run needs a limit: add one such as --max-usd 2, or a --ledger or --budget that has one"
+        ),
+    )
+    assert run.scribe
+    if run.scribe.recovery_note:
+        _tell(run.scribe.recovery_note)
+    watchdog = Watchdog(store, run.scribe.path, run_id)
+    try:
+        ending = Supervisor(run, _tell).supervise(command, upstreams, meter, watchdog)
+    finally:
+        failure = _close(run)
+        watchdog.dismiss()
+    _tell(receipt(run, ending, limits, failure))
+    if ending.interrupted:
+        # Without us, Ctrl-C would also have reached the script that started the child.
+        os.killpg(0, signal.SIGINT)
+    return _exit_code(run, ending, failure)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "spendgate run",
+        "Run a program so that it cannot spend past its limits, and leave a ledger that proves it.\n"
+        "Exit code: the program's own; 3 if a limit interfered; 124 at the deadline; 2 if it could not start.",
+        "spendgate run --max-usd 2 --deadline 30m -- python my_agent.py",
+        usage="%(prog)s [options] -- COMMAND [ARG ...]",
+    )
+    add_limit_flags(parser, deadline=True)
+    parser.add_argument(
+        "--ledger", metavar="FILE", help="write here; an existing ledger goes on from its spend and cap"
+    )
+    parser.add_argument("--budget", metavar="NAME", help="also spend from this shared budget")
+    parser.add_argument("--store", metavar="URL", help="where holds and shared budgets are kept")
+    parser.add_argument("--config", metavar="FILE", help="take per_run limits and prices from a harness.yaml")
+    add_price_flags(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _command(words: list[str]) -> list[str]:
+    command = words[1:] if words[:1] == ["--"] else words
+    if not command:
+        raise UsageError("there is no command to run; put it after `--`, as in `spendgate run --max-usd 2 -- claude`")
+    if shutil.which(command[0]) is None:
+        raise UsageError(f"cannot find a program named {command[0]!r}; check its spelling, PATH and permissions")
+    return command
+
+
+def _close(run: Run) -> SpendgateError | None:
+    try:
+        run.close()
+    except SpendgateError as error:
+        return error
+    return None
+
+
+def _exit_code(run: Run, ending: Ending, failure: SpendgateError | None) -> int:
+    if ending.expired:
+        return 124
+    if run.refusals or run.cut or run.breach:
+        return 3
+    return ending.code or (2 if failure else 0)
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # Straight to the descriptor: a closed or full stderr must not stop the run.
+        os.write(2, os.fsencode(f"spendgate: {message}\n"))

@@ -1,0 +1,67 @@
+"""`spendgate status`: the runs that are alive on this machine."""
+
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from spendgate.budgets.durations import format_duration
+from spendgate.budgets.money import dollars
+from spendgate.calls.live import Status, live_runs
+from spendgate.cli._parser import Parser
+
+_BAR_WIDTH = 24
+_UNITS = ("dollars", "tokens", "model calls", "tool calls")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("spendgate status", "Show each live run's spent, held and left.", "spendgate status --watch")
+    parser.add_argument("--watch", action="store_true", help="keep the view current until Ctrl-C")
+    watch = parser.parse_args(argv).watch
+    console = Console(highlight=False, soft_wrap=True)
+    if not watch:
+        console.print(_view())
+        return 0
+    with Live(console=console, auto_refresh=False, transient=not console.is_terminal) as live:
+        shown = None
+        while True:
+            view = _view()
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            elif view.renderables != shown:
+                console.print(view)
+            shown = view.renderables
+            time.sleep(0.5)
+
+
+def _view() -> Group:
+    lines = [line for status in live_runs() for line in _lines(status)]
+    return Group(*lines or [Text("no live runs")])
+
+
+def _lines(status: Status) -> Iterator[Text]:
+    elapsed = timedelta(seconds=max(0, int(time.time() - status.started)))
+    deadline = "" if status.limits.deadline is None else f" of {format_duration(status.limits.deadline)}"
+    calls = f"{status.spent.model_calls} calls, {status.held.model_calls} in flight, {status.waiting} waiting"
+    yield Text.assemble((status.ledger, "bold"))
+    yield Text(f"  pid {status.pid}, {format_duration(elapsed)}{deadline}, {calls}")
+    for unit, cap, spent, held in zip(_UNITS, status.limits.caps, status.spent, status.held, strict=True):
+        show = _cents if unit == "dollars" else "{:,}".format
+        if cap is not None:
+            left = max(0, cap - spent - held)
+            figures = f"{show(spent)} spent, {show(held)} held, {show(left)} left of {show(cap)}"
+            yield Text.assemble("  ", _bar(cap, spent, held), f"  {figures}", "" if unit == "dollars" else f" {unit}")
+        elif unit == "dollars":
+            yield Text(f"  {show(spent)} spent, {show(held)} held")
+
+
+def _cents(nano: int) -> str:
+    return dollars(round(nano, -5))
+
+
+def _bar(cap: int, spent: int, held: int) -> Text:
+    full, busy = (min(_BAR_WIDTH, round(_BAR_WIDTH * n / cap)) if cap else _BAR_WIDTH for n in (spent, spent + held))
+    return Text.assemble(("█" * full, "green"), ("▒" * (busy - full), "yellow"), ("░" * (_BAR_WIDTH - busy), "dim"))

@@ -1,0 +1,68 @@
+"""A run's gateway, on a thread of its own. It loads while the child starts; early calls wait in the socket's backlog."""
+
+import hmac
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from spendgate.calls.scope import Scope
+from spendgate.gateway.upstreams import Upstream
+
+if TYPE_CHECKING:
+    from spendgate.metering.meter import Meter
+
+
+class BackgroundGateway:
+    def __init__(self, scope: Scope, upstreams: Mapping[str, Upstream], meter: "Meter", token: str) -> None:
+        self.own_logins: set[str] = set()
+        self._scope = scope
+        self._upstreams = upstreams
+        self._meter = meter
+        self._token = token.encode()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._stop_reader, self._stop_writer = socket.socketpair()
+        self._grace_s: float | None = None
+        self._thread = threading.Thread(target=self._main, name="spendgate-gateway", daemon=True)
+        self._on_failure: Callable[[], None] = lambda: None
+
+    def start(self, on_failure: Callable[[], None]) -> None:
+        self._on_failure = on_failure
+        self._thread.start()
+
+    def stop(self, grace_s: float) -> None:
+        """Returns once every call has settled or, after the grace, been charged in full."""
+        self._grace_s = grace_s
+        self._stop_writer.close()
+        if self._thread.ident:
+            self._thread.join()
+        self._listener.close()
+        self._stop_reader.close()
+
+    def _main(self) -> None:
+        try:
+            from spendgate.gateway.loop import run_loop
+
+            if self._grace_s is None:
+                run_loop(self._serve())
+        except BaseException:
+            self._on_failure()
+            raise
+
+    async def _serve(self) -> None:
+        import asyncio
+
+        from spendgate.gateway.server import Gateway
+
+        gateway = Gateway(self._upstreams, self._meter, self._authorize)
+        self.own_logins = gateway.own_logins
+        if self._grace_s is None:
+            self._meter.prices.preload()
+        await gateway.start(self._listener)
+        self._stop_reader.setblocking(False)
+        await asyncio.get_running_loop().sock_recv(self._stop_reader, 1)
+        await gateway.stop(self._grace_s or 0)
+
+    async def _authorize(self, token: str) -> Scope | None:
+        return self._scope if hmac.compare_digest(token.encode(errors="replace"), self._token) else None

@@ -1,0 +1,101 @@
+"""The gateway's side towards one client, who may leave at any moment or give up on a silent wait."""
+
+import time
+from contextlib import suppress
+
+from aiohttp import web
+
+from spendgate.errors import BadRequest
+from spendgate.gateway.routes import Route
+from spendgate.metering import refusals
+from spendgate.metering.interface import MAX_BODY_BYTES, Reply
+
+QUIET_WAIT_S = 40.0  # The least patient agent resends a call after 60 s without headers.
+_KEEPALIVE_S = 5.0
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class TooLarge(BadRequest):
+    pass
+
+
+class Downstream:
+    def __init__(self, request: web.BaseRequest, route: Route) -> None:
+        self.request = request
+        self.route = route
+        self.api = route.upstream.provider.api
+        self.stream: web.StreamResponse | None = None  # Set once a status has been sent.
+        self._next_sign_of_life = time.monotonic() + QUIET_WAIT_S
+
+    @property
+    def gone(self) -> bool:
+        transport = self.request.transport
+        return transport is None or transport.is_closing()
+
+    async def read(self) -> bytes:
+        """The request's body, decompressed."""
+        request = self.request
+        size = request.content_length or 0
+        body = []
+        if size <= MAX_BODY_BYTES:
+            if "expect" in request.headers and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            size = 0
+            try:
+                while size <= MAX_BODY_BYTES and (chunk := await request.content.readany()):
+                    size += len(chunk)
+                    body.append(chunk)
+            except web.RequestPayloadError:
+                raise BadRequest("the body is not encoded as its headers say; send it plain or as gzip") from None
+            except ConnectionError:
+                raise ClientLeft from None
+        if size > MAX_BODY_BYTES:
+            raise TooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MB once decompressed; send less at a time")
+        return b"".join(body)
+
+    async def keep_waiting(self, streamed: bool) -> None:
+        """While a call waits for room. A stream's client is shown signs of life before it would time out."""
+        if self.gone:
+            raise ClientLeft
+        if streamed and time.monotonic() >= self._next_sign_of_life:
+            self._next_sign_of_life = time.monotonic() + _KEEPALIVE_S
+            await self.begin(200, [("content-type", "text/event-stream")])
+            await self.write(refusals.keepalive(self.api))
+
+    async def begin(self, status: int, headers: list[tuple[str, str]]) -> None:
+        if self.stream is None:
+            self.stream = web.StreamResponse(status=status, headers=headers)
+            if transport := self.request.transport:
+                # A client that is slow to read must not keep its hold from settling, as it may be waiting on it.
+                transport.set_write_buffer_limits(high=MAX_BODY_BYTES)
+            with suppress(ConnectionError):
+                await self.stream.prepare(self.request)
+
+    async def write(self, data: bytes) -> None:
+        """If the client has hung up, this does nothing, and the caller reads on to the usage."""
+        if data and self.stream is not None and not self.gone:
+            with suppress(ConnectionError):
+                await self.stream.write(data)
+
+    async def end(self, data: bytes, *, torn: bool = False) -> web.StreamResponse:
+        assert self.stream is not None
+        if torn:
+            await self.write(data)
+            if transport := self.request.transport:
+                transport.close()  # Without the closing chunk, so that the client sees the tear too.
+        elif not self.gone:
+            with suppress(ConnectionError):
+                await self.stream.write_eof(data)
+        return self.stream
+
+    async def answer(self, reply: Reply, message: str) -> web.StreamResponse:
+        """Give an error of our own: whole, or as the last event of a stream that has begun."""
+        if self.stream is not None:
+            return await self.end(refusals.stream_error(self.api, self.route.path, message))
+        return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+
+    async def fail(self, status: int, message: str) -> web.StreamResponse:
+        return await self.answer(refusals.failure(self.api, status, message), message)

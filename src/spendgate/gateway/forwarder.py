@@ -1,0 +1,87 @@
+"""The gateway's side towards the providers: one connection pool, the real keys, and no redirects."""
+
+import asyncio
+import ipaddress
+import urllib.request
+from collections.abc import Mapping
+from contextlib import suppress
+
+import aiohttp
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from spendgate.calls.exchange import COUNT_TIMEOUT_S, NO_COUNT
+from spendgate.gateway.routes import KEY_HEADERS, Route
+from spendgate.gateway.upstreams import Upstream
+
+NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
+
+_SILENCE_S = 900  # Past the ten minutes that providers allow an unstreamed call.
+_PER_HOP = frozenset({
+    "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer",
+    "transfer-encoding", "upgrade", "content-length", "content-encoding",
+})  # fmt: skip
+_NOT_FORWARDED = _PER_HOP | {"host", "expect", "accept-encoding", "x-http-method-override", "x-http-method"}
+_NOT_FORWARDED_WITH_OUR_KEY = _NOT_FORWARDED.union(KEY_HEADERS)
+
+
+class Forwarder:
+    def __init__(self, upstreams: Mapping[str, Upstream]) -> None:
+        self._auth = {name: upstream.auth_headers for name, upstream in upstreams.items()}
+        self._proxies = {name: _proxy_for(URL(upstream.base_url)) for name, upstream in upstreams.items()}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S),
+        )
+
+    def headers(self, route: Route, incoming: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+        """The client's headers, with our key in place of its own. Only a path token lets its own login through."""
+        auth = self._auth[route.upstream.provider.name]
+        dropped = _NOT_FORWARDED if route.path_token and not auth else _NOT_FORWARDED_WITH_OUR_KEY
+        headers = CIMultiDict([(name, value) for name, value in incoming.items() if name.lower() not in dropped])
+        headers.update(auth)
+        return headers
+
+    async def send(self, method: str, route: Route, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
+        upstream = route.upstream
+        return await self._session.request(
+            method,
+            URL(f"{upstream.base_url}{route.path}{'?' if route.query else ''}{route.query}", encoded=True),
+            headers=headers,
+            data=body or None,
+            allow_redirects=False,
+            proxy=self._proxies[upstream.provider.name],
+        )
+
+    async def count(self, route: Route, headers: CIMultiDict[str], path: str, body: bytes) -> tuple[int, bytes]:
+        with suppress(*BROKEN):
+            async with asyncio.timeout(COUNT_TIMEOUT_S):
+                async with await self.send("POST", route._replace(path=path, query=""), headers, body) as reply:
+                    return reply.status, await reply.read()
+        return NO_COUNT
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def reply_headers(reply: aiohttp.ClientResponse) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in reply.headers.items() if name.lower() not in _PER_HOP]
+
+
+def without_keys(body: bytes, upstream: Upstream) -> bytes:
+    """Some upstreams quote the key in their errors."""
+    for key in upstream.keys.values():
+        if len(key) >= 8:  # Anything shorter is a placeholder, and could be an ordinary word.
+            body = body.replace(key.encode(), b"[key withheld]")
+    return body
+
+
+def _proxy_for(url: URL) -> str | None:
+    host = url.host or ""
+    with suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return None
+    proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -1,0 +1,169 @@
+"""The gateway: takes a provider's API from holders of a token, and forwards only what has been held."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+import aiohttp
+from aiohttp import web
+
+from spendgate.calls.exchange import Exchange, open_exchange
+from spendgate.calls.scope import Scope
+from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError
+from spendgate.gateway.downstream import ClientLeft, Downstream, TooLarge
+from spendgate.gateway.forwarder import BROKEN, NEVER_CONNECTED, Forwarder, reply_headers, without_keys
+from spendgate.gateway.routes import Route, route
+from spendgate.gateway.upstreams import Upstream
+from spendgate.metering import refusals
+from spendgate.metering.interface import Request
+from spendgate.metering.meter import Meter
+
+Authorize = Callable[[str], Awaitable[Scope | None]]
+"""The scope that a token may spend from, if any."""
+
+_REMEMBERED_PLACES = 1024
+
+
+class Gateway:
+    """Construct, `start` and `stop` it on one event loop."""
+
+    def __init__(self, upstreams: Mapping[str, Upstream], meter: Meter, authorize: Authorize) -> None:
+        self.own_logins: set[str] = set()  # Providers that were called on the agent's credential, not ours.
+        self._upstreams = upstreams
+        self._meter = meter
+        self._authorize = authorize
+        self._forwarder = Forwarder(upstreams)
+        self._runner = web.ServerRunner(web.Server(self.handle, access_log=None), shutdown_timeout=0.1)
+        self._calls: set[asyncio.Task[object]] = set()
+        self._places: dict[int, int] = {}  # A client that gave up waiting gets its place back when it resends.
+        self._stopping = False
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=socket.SOMAXCONN).start()
+
+    async def stop(self, grace_s: float) -> None:
+        """Admit nothing more, give the calls in flight time to settle, and charge the rest in full."""
+        self._stopping = True
+        for site in self._runner.sites:
+            await site.stop()
+        if self._calls:
+            _, unfinished = await asyncio.wait(self._calls, timeout=grace_s)
+            for task in unfinished:
+                task.cancel()
+            await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._runner.cleanup()
+        await self._forwarder.close()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        client = Downstream(request, route(self._upstreams, request.raw_path, request.headers))
+        try:
+            scope = await self._scope(client.route)
+            if scope is None:
+                return await client.fail(401, "spendgate does not know this token; it may have expired or been revoked")
+            if "upgrade" in request.headers and request.headers["upgrade"].lower() == "websocket":
+                return await client.fail(426, "spendgate cannot meter a WebSocket; use HTTP")
+            return await self._serve(client, scope)
+        except (BudgetExceeded, DeadlineExceeded) as error:
+            return await _refuse(client, error)
+        except BadRequest as error:
+            return await client.fail(413 if isinstance(error, TooLarge) else 400, error.message)
+        except SpendgateError as error:
+            return await client.fail(503, f"the call was not sent: {error.message}")
+        except ClientLeft:
+            return client.stream or web.Response(status=499)
+
+    async def _scope(self, route: Route) -> Scope | None:
+        for token in [route.path_token] if route.path_token else route.keys:
+            if scope := await self._authorize(token):
+                return scope
+        return None
+
+    async def _serve(self, client: Downstream, scope: Scope) -> web.StreamResponse:
+        incoming, route, body = client.request, client.route, await client.read()
+        upstream = route.upstream
+        request = Request(
+            client.api, upstream.base_url, incoming.method, route.path, route.query, incoming.headers, body
+        )
+        arrival = self._places.pop(hash(body), None) if self._places else None
+        exchange = open_exchange(scope, self._meter, request, arrival=arrival)
+        headers = self._forwarder.headers(route, incoming.headers)
+        task = asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        try:
+            if exchange:
+                count = partial(self._forwarder.count, route, headers)
+                body = await exchange.admit(count, partial(self._waiting, client, exchange))
+                if client.gone or self._stopping:
+                    exchange.never_connected()
+                    await self._waiting(client, exchange)
+                if route.path_token and not upstream.keys:
+                    self.own_logins.add(upstream.provider.name)
+            async with await self._forwarder.send(incoming.method, route, headers, body) as reply:
+                return await (_relay(client, exchange, reply) if exchange else _pass_on(client, reply))
+        except ClientLeft:
+            if exchange and len(self._places) < _REMEMBERED_PLACES:
+                self._places[hash(request.body)] = exchange.ticket.arrival
+            raise
+        except NEVER_CONNECTED as error:
+            if exchange:
+                exchange.never_connected()
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            return await client.fail(
+                502, f"cannot reach the {upstream.provider.name} upstream ({cause}); it cost nothing"
+            )
+        except BROKEN as error:
+            return await client.fail(502, f"the {upstream.provider.name} upstream broke off ({type(error).__name__})")
+        finally:
+            self._calls.discard(task)
+            if exchange:
+                exchange.close()
+
+    async def _waiting(self, client: Downstream, exchange: Exchange) -> None:
+        if self._stopping:
+            raise SpendgateError("the gateway is shutting down; try again")
+        await client.keep_waiting(exchange.call.streamed and (client.api != "gemini" or "sse" in client.route.query))
+
+
+async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+    reader = exchange.replied(reply.status, reply.headers)
+    if not reader.streamed:
+        reader.feed(await reply.read())
+        body = exchange.finish()
+        return await (_refuse(client, reader.refusal) if reader.refusal else _whole(client, reply, body))
+
+    await client.begin(reply.status, reply_headers(reply))
+    content, ready, torn = reply.content, b"", False
+    try:
+        # The last bytes go out after the settlement, so that the client's next call finds the money free.
+        while not content.at_eof() and not reader.overrun:
+            await client.write(ready)
+            ready = b""
+            ready = reader.feed(await content.readany())
+    except BROKEN:
+        torn = True
+    if reader.overrun:
+        reply.close()
+    return await client.end(ready + exchange.finish(), torn=torn)
+
+
+async def _pass_on(client: Downstream, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+    return await _whole(client, reply, await reply.read())
+
+
+async def _whole(client: Downstream, reply: aiohttp.ClientResponse, body: bytes) -> web.StreamResponse:
+    status, name = reply.status, client.route.upstream.provider.name
+    if 300 <= status < 400 and status != 304:
+        return await client.fail(502, f"the {name} upstream answered with a redirect; set its base URL to the new one")
+    if client.stream is not None:
+        return await client.fail(502, f"the {name} upstream answered a waiting stream with status {status}; try again")
+    if status >= 400:
+        body = without_keys(body, client.route.upstream)
+    return web.Response(status=status, headers=reply_headers(reply), body=body)
+
+
+async def _refuse(client: Downstream, error: SpendgateError) -> web.StreamResponse:
+    user_agent = client.request.headers.get("user-agent", "")
+    return await client.answer(refusals.refusal(client.api, client.route.path, error, user_agent), error.message)
