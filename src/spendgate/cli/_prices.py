@@ -1,0 +1,63 @@
+"""The flags that set prices."""
+
+import argparse
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from spendgate.budgets.limits import parse_count
+from spendgate.errors import UsageError
+from spendgate.metering.meter import SERVICE_TIERS, Meter
+from spendgate.metering.prices import MAX_OUTPUT_TOKENS, Price, PriceBook
+
+
+def add_price_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--price",
+        action="append",
+        default=[],
+        metavar="MODEL=IN,OUT",
+        help="dollars per million tokens, as IN,OUT[,CACHE_READ[,CACHE_WRITE]]; repeatable",
+    )
+    parser.add_argument(
+        "--max-output",
+        action="append",
+        default=[],
+        metavar="MODEL=TOKENS",
+        help="a model's longest reply, for requests that set no limit; repeatable",
+    )
+    parser.add_argument(
+        "--service-tier",
+        choices=SERVICE_TIERS,
+        default="default",
+        metavar="TIER",
+        help=f"for OpenAI requests that name none: {', '.join(SERVICE_TIERS)}",
+    )
+
+
+def meter_from(args: argparse.Namespace, prices: Mapping[str, Price] = MappingProxyType({})) -> Meter:
+    """The flags win over `prices`."""
+    overrides = {model.lower(): price for model, price in (*prices.items(), *map(_price, args.price))}
+    return Meter(PriceBook(overrides, dict(map(_max_output, args.max_output))), service_tier=args.service_tier)
+
+
+def _price(text: str) -> tuple[str, Price]:
+    model, _, figures = text.rpartition("=")
+    rates = figures.split(",")
+    if not model.strip() or not 2 <= len(rates) <= 4:
+        raise UsageError(
+            "--price takes MODEL=IN,OUT[,CACHE_READ[,CACHE_WRITE]] in dollars per million tokens, "
+            f"such as my-model=0.50,2; got {text!r}"
+        )
+    try:
+        return model.strip(), Price.parse(*rates)
+    except UsageError as error:
+        raise UsageError(f"--price {text!r}: {error}") from None
+
+
+def _max_output(text: str) -> tuple[str, int]:
+    model, _, figure = text.rpartition("=")
+    if not model.strip() or not 0 < (tokens := parse_count(figure, "--max-output")) <= MAX_OUTPUT_TOKENS:
+        raise UsageError(
+            f"--max-output takes MODEL=TOKENS, from 1 to {MAX_OUTPUT_TOKENS}, such as my-model=8192; got {text!r}"
+        )
+    return model.strip(), tokens

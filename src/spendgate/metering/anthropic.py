@@ -1,0 +1,243 @@
+"""Anthropic Messages: the request."""
+
+import re
+from typing import Any, NamedTuple
+
+from spendgate.errors import BadRequest
+from spendgate.metering import bodies
+from spendgate.metering.anthropic_usage import GEO_PERCENT, MessagesTally
+from spendgate.metering.bodies import Json, as_object, as_objects, as_text, decode, encode
+from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
+from spendgate.metering.call import Call, lowered_budget
+from spendgate.metering.media import LONG_CACHE, SHORT_CACHE, Findings
+from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
+from spendgate.metering.prices import MAX_OUTPUT_TOKENS
+from spendgate.metering.readers import Tally
+from spendgate.metering.tariffs import STANDARD
+
+TOOL_PROMPT_TOKENS = 1000
+BUILT_IN_TOOL_TOKENS = 2500
+TOOLSET_TOKENS = 8000
+LEAST_THINKING_TOKENS = 1024
+SERVER_LOOP_PASSES = 10  # After this many, the provider pauses the turn.
+DEFAULT_COMPACTION_TRIGGER = 150_000
+MAX_FALLBACKS = 3
+MAX_SERVER_TOOLS = 16
+
+_CLIENT_TOOL = re.compile(r"(bash|text_editor|computer|memory|computer_toolset|browser_toolset)_\d+")
+_COUNTED_FIELDS = ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format")
+
+
+class _Advisor(NamedTuple):
+    model: str
+    tool: ServerTool
+
+
+class MessagesCall(Call):
+    TURNS = "messages"
+
+    _least_passes = 1
+    _compacts_above: int | None = None
+
+    def _read(self, fields: Json) -> None:
+        self.streamed = bodies.flag(fields, "stream")
+        self._variant = _speed(fields)
+        if self._variant != STANDARD:
+            self._priced(self.model, self._variant)
+        self._geo = bodies.word(fields, "inference_geo")
+        self._fallbacks = self._read_fallbacks(fields)
+        self._thinking = bodies.setting(fields, "thinking")
+        self._max_tokens = bodies.whole_number(fields, "max_tokens", 0)
+        if self._max_tokens is not None:
+            overrides = [bodies.whole_number(fallback, "max_tokens", 0) or 0 for fallback in self._fallbacks]
+            self._own_limit = max([self._max_tokens, *overrides])
+        for thinking in (self._thinking, *(bodies.setting(fallback, "thinking") for fallback in self._fallbacks)):
+            if bodies.whole_number(thinking, "budget_tokens", 0):
+                self._minimum = LEAST_THINKING_TOKENS + 1
+
+        if mark := fields.get("cache_control"):
+            self._found.cache_mark(mark)
+        if thread := bodies.setting(fields, "thread"):
+            self._stores, self._continues = True, bodies.word(thread, "previous_message_id")
+            self._found.cache = max(self._found.cache, SHORT_CACHE)
+        for name in ("mcp_servers", "container", "resumption"):
+            if fields.get(name):
+                self._no_bound(f"`{name}`")
+        edits = bodies.entries(bodies.setting(fields, "context_management"), "edits")
+        for edit in edits:
+            if bodies.word(edit, "type").startswith("compact"):
+                trigger = bodies.whole_number(bodies.setting(edit, "trigger"), "value", 0)
+                trigger = DEFAULT_COMPACTION_TRIGGER if trigger is None else trigger
+                self._compacts_above = trigger if self._compacts_above is None else min(trigger, self._compacts_above)
+        self._counting = edits, self._thinking.get("type")
+        self._read_tools(bodies.entries(fields, "tools"))
+        if self.offers_tools or self._tools or as_object(fields.get("output_config")).get("format"):
+            self._allowance += TOOL_PROMPT_TOKENS
+        self._scan(fields.get("system"), self._found)
+
+    def _read_fallbacks(self, fields: Json) -> list[Json]:
+        if type(fields.get("fallbacks")) is str:
+            self._no_bound("`fallbacks` that the server picks", "List the fallback models")
+            return []
+        fallbacks = [bodies.shallow(fallback) for fallback in bodies.entries(fields, "fallbacks")]
+        if len(fallbacks) > MAX_FALLBACKS or not all(bodies.word(fallback, "model") for fallback in fallbacks):
+            raise BadRequest(f"`fallbacks` must list at most {MAX_FALLBACKS} entries, each with a `model`")
+        return fallbacks
+
+    def _read_tools(self, tools: list[Json]) -> None:
+        self._deferred = {as_text(tool.get("name")): len(encode(tool)) for tool in tools if tool.get("defer_loading")}
+        self._limited: dict[int, ServerTool] = {}  # By place in `tools`.
+        self._advisors: list[_Advisor] = []
+        for at, tool in enumerate(tools):
+            if mark := tool.get("cache_control") or tool.get("caching"):
+                self._found.cache_mark(mark)
+            kind = bodies.word(tool, "type")
+            if kind in ("", "custom"):
+                self.offers_tools = True
+                continue
+            self._allowance += TOOLSET_TOKENS if "toolset" in kind else BUILT_IN_TOOL_TOKENS
+            if _CLIENT_TOOL.fullmatch(kind):
+                self.offers_tools = True
+            elif kind.startswith("tool_search_tool"):  # It has no `max_uses`, and can load every deferred tool.
+                self._tools.append(ServerTool(1, sum(self._deferred.values())))
+                self._least_passes = SERVER_LOOP_PASSES
+            elif server_tool := self._server_tool(kind, tool):
+                self._tools.append(server_tool)
+                self._limited[at] = server_tool
+            if len(self._tools) > MAX_SERVER_TOOLS:
+                raise BadRequest(f"`tools` may hold at most {MAX_SERVER_TOOLS} server-side tools")
+        if self._limited:
+            bodies.shallow({"tools": tools})
+
+    def _server_tool(self, kind: str, tool: Json) -> ServerTool | None:
+        uses = allowed_uses(bodies.whole_number(tool, "max_uses"))
+        if kind.startswith(("web_search_", "web_fetch_")) and not kind.endswith(("_20250305", "_20250910")):
+            self._least_passes = SERVER_LOOP_PASSES  # Later versions filter their results in passes of their own.
+        if kind.startswith("web_search_"):
+            return ServerTool(uses, SEARCH_RESULT_TOKENS, self._tariff.search_nano)
+        if kind.startswith("web_fetch_") and (window := self._window()):
+            return ServerTool(uses, window)  # `max_content_tokens` does not apply to a PDF.
+        if kind.startswith("advisor_") and (model := bodies.word(tool, "model")):
+            longest = bodies.whole_number(tool, "max_tokens") or UNLISTED_OUTPUT_TOKENS
+            self._advisors.append(_Advisor(model, ServerTool(uses, min(longest, MAX_OUTPUT_TOKENS))))
+            return self._advisors[-1].tool
+        self._no_bound(f"the server-side tool {kind!r}", "Leave it out or run it in the client")
+        return None
+
+    def _scan(self, turns: Any, found: Findings) -> None:
+        for node in as_objects(turns):
+            if mark := node.get("cache_control"):
+                found.cache_mark(mark)
+            if source := node.get("source"):
+                self._scan_source(node.get("type"), as_object(source), found)
+            kind = node.get("type")
+            if kind == "text":
+                continue
+            if kind == "tool_reference":
+                found.extra_tokens += self._deferred.get(as_text(node.get("tool_name") or node.get("name")), 0)
+            elif kind == "tool_addition":
+                self._scan_addition(as_object(node.get("tool")), found)
+            elif kind == "container_upload":
+                found.file("an uploaded file")
+            if type(content := node.get("content") or node.get("tool_references")) in (list, dict):
+                self._scan(content, found)
+
+    def _scan_source(self, kind: object, source: Json, found: Findings) -> None:
+        form = source.get("type")
+        data = as_text(source.get("data")) if form == "base64" else ""
+        found.changeable |= form == "url"
+        if kind == "image":
+            found.image(self._traits.name, data)
+        elif form == "content":
+            self._scan(source.get("content"), found)
+        elif source and form != "text":
+            found.file("a PDF or file", data)
+        if kind == "document" and form in ("text", "content"):
+            # With citations on, the provider numbers every sentence.
+            found.extra_tokens += TOOL_PROMPT_TOKENS + len(as_text(source.get("data")))
+
+    def _scan_addition(self, tool: Json, found: Findings) -> None:
+        """A tool that joins in mid-conversation, by name or with its definition."""
+        self.offers_tools = True
+        found.extra_tokens += TOOL_PROMPT_TOKENS + self._deferred.get(as_text(tool.get("name")), 0)
+        kind = as_text(as_object(tool.get("definition")).get("type"))
+        if _CLIENT_TOOL.fullmatch(kind):
+            found.extra_tokens += TOOLSET_TOKENS
+        elif kind not in ("", "custom"):
+            self._no_bound("a server-side tool that a message adds", "Declare it in `tools`")
+
+    def _window(self) -> int | None:
+        window = super()._window()
+        return (
+            max(window or 0, 1_000_000) if "context-1m" in self._request.headers.get("anthropic-beta", "") else window
+        )
+
+    def _legs_for(self, input_tokens: int) -> list[Leg]:
+        work = tool_loop(input_tokens, self._tools, self._least_passes)
+        legs = [self._regional_leg(self.model, work, self._variant)]
+        # A count holds for one tokenizer, and another can make a third more of the same text.
+        foreign_tokens = max(input_tokens, min(self._visible, 2 * input_tokens))
+        for earlier, fallback in enumerate(self._fallbacks, 1):
+            # An attempt that stops half way is billed, and the next one reads what it wrote.
+            again = tool_loop(foreign_tokens, self._tools, self._least_passes)
+            again = again._replace(input_per_limit=again.input_per_limit + earlier * again.output_per_limit**2)
+            speed = _speed(fallback) if fallback.get("speed") else self._variant
+            legs.append(self._regional_leg(fallback["model"], again, speed))
+        context_tokens = foreign_tokens + sum(tool.uses * tool.result_tokens for tool in self._tools)
+        for model, tool in self._advisors:
+            advice = Work(context_tokens + TOOL_PROMPT_TOKENS, work.output_per_limit, tool.result_tokens)
+            legs.append(self._regional_leg(model, advice.times(tool.uses * (1 + len(self._fallbacks))), STANDARD))
+        if (
+            self._compacts_above is not None
+            and work.input + work.input_per_limit * self._requested > self._compacts_above
+        ):
+            legs.append(self._compaction(work))
+        return legs
+
+    def _regional_leg(self, model: str, work: Work, speed: str) -> Leg:
+        # Where the request names no region, the workspace may.
+        self._hold_percent = GEO_PERCENT if self._geo != "global" and traits(model).regional else 100
+        own = model == self.model and speed == self._variant
+        return self._leg(model, self._tariff if own else self._priced(model, speed), work, speed)
+
+    def _count(self) -> tuple[str, Json] | None:
+        if self._continues:
+            return None  # The counting endpoint cannot see a thread.
+        return f"{self._request.path}/count_tokens", self._only(_COUNTED_FIELDS)
+
+    def _edits(self, limit: int | None) -> Json:
+        if limit is None:
+            return {}
+        own = {"max_tokens": limit if self._max_tokens is None else self._max_tokens, "thinking": self._thinking}
+        edits = _lowered(own, limit)
+        if self._fallbacks:
+            edits["fallbacks"] = [fallback | _lowered(fallback, limit) for fallback in self._fallbacks]
+        if self._limited:
+            edits["tools"] = tools = decode(self._fields["tools"])
+            for at, tool in self._limited.items():
+                tools[at]["max_uses"] = tool.uses
+                if tools[at]["type"].startswith("advisor_"):
+                    tools[at]["max_tokens"] = tool.result_tokens
+        return edits
+
+    def _tally(self) -> Tally:
+        return MessagesTally(self.model, self._geo, caches_long=self._found.cache == LONG_CACHE)
+
+
+def _speed(fields: Json) -> str:
+    speed = bodies.word(fields, "speed")
+    return STANDARD if speed == "standard" else speed
+
+
+def _lowered(attempt: Json, limit: int) -> Json:
+    """The limits of the request, or of one of its fallbacks, that must change to keep within `limit`."""
+    edits: Json = {}
+    own_limit = attempt.get("max_tokens")
+    if own_limit is not None:
+        edits["max_tokens"] = min(own_limit, limit)
+    thinking = attempt.get("thinking") or {}
+    # With interleaved thinking a budget may be above the request's own limit; that is left as it is.
+    if thinking.get("budget_tokens") and (own_limit is None or limit < own_limit):
+        budget = lowered_budget(thinking["budget_tokens"], limit, LEAST_THINKING_TOKENS)
+        edits["thinking"] = thinking | {"budget_tokens": budget}
+    return edits

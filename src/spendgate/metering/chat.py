@@ -1,0 +1,139 @@
+"""OpenAI Chat Completions, and the servers that imitate it."""
+
+from spendgate.errors import BadRequest
+from spendgate.metering import bodies
+from spendgate.metering.bodies import Json, as_object, as_objects, as_text
+from spendgate.metering.bounds import Work
+from spendgate.metering.call import lowered_budget
+from spendgate.metering.openai import OpenAICall, OpenAITally
+from spendgate.metering.readers import HIDDEN, Tally
+from spendgate.metering.tariffs import Usage
+
+MAX_CHOICES = 1024
+TOOL_PROMPT_TOKENS = 1000  # The model behind a compatible server may be Claude.
+LEAST_THINKING_TOKENS = 1024
+
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_THINKING_BUDGETS = (("thinking", "budget_tokens"), ("reasoning", "max_tokens"))  # LiteLLM's, and OpenRouter's.
+_FOREIGN_LIMITS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers let these win.
+
+
+class ChatCall(OpenAICall):
+    TURNS = "messages"
+
+    def _read(self, fields: Json) -> None:
+        self._read_shared(fields)
+        self._read_tier(fields)
+        self._read_limits(fields)
+        self._choices = max(bodies.whole_number(fields, "n") or 1, bodies.whole_number(fields, "best_of") or 1)
+        if self._choices > MAX_CHOICES:
+            raise BadRequest(f"`n` must be at most {MAX_CHOICES}")
+        self._predicted = len(self._fields["prediction"]) if fields.get("prediction") else 0
+        self._stream_options = bodies.setting(fields, "stream_options")
+        if fields.get("audio") or fields.get("modalities") not in (None, ["text"]):
+            self._dear_output = True
+            self._hears(self._found)
+        tools = bodies.entries(fields, "tools")
+        self.offers_tools = bool(tools or fields.get("functions"))
+        if self.offers_tools or fields.get("response_format"):
+            self._allowance += TOOL_PROMPT_TOKENS // 4 if self._is_openai else TOOL_PROMPT_TOKENS
+        for tool in tools:
+            if mark := tool.get("cache_control"):
+                self._found.cache_mark(mark)
+            if tool.get("type") not in ("function", "custom") and "function" not in tool:
+                self._no_bound(f"the server-side tool {bodies.word(tool, 'type')!r}")
+
+    def _read_limits(self, fields: Json) -> None:
+        self._limits = {name: limit for name in _LIMITS if (limit := bodies.whole_number(fields, name))}
+        self._own_limit = max(self._limits.values(), default=None)  # Servers differ on which of the two wins.
+        self._limits |= {name: limit for name in _FOREIGN_LIMITS if (limit := bodies.whole_number(fields, name))}
+        self._minimum = bodies.whole_number(fields, "min_tokens", 0) or 1
+        self._budgets = []
+        for name, key in _THINKING_BUDGETS:
+            if type(fields.get(name)) is dict and bodies.whole_number(fields[name], key, 0):
+                self._budgets.append((name, key, bodies.setting(fields, name)))
+                self._minimum = max(self._minimum, LEAST_THINKING_TOKENS + 1)
+
+    def _work(self, input_tokens: int) -> Work:
+        # Rejected predictions are billed as output, and it is not promised that the limit stops them.
+        return Work(input_tokens, 0, self._predicted * self._choices, self._choices)
+
+    def _edits(self, limit: int | None) -> Json:
+        edits = self._tier_edits(limit)
+        if self._adds_usage:
+            edits["stream_options"] = self._stream_options | {"include_usage": True}
+        if limit is None:
+            return edits
+        for name, own_limit in self._limits.items():
+            edits[name] = min(own_limit, limit)
+        if self._own_limit is None:
+            # OpenAI's reasoning models refuse the old name; Ollama ignores the new one, and Mistral refuses it.
+            edits["max_completion_tokens" if self._is_openai else "max_tokens"] = limit
+        for name, key, thinking in self._budgets:
+            edits[name] = thinking | {key: lowered_budget(thinking[key], limit, LEAST_THINKING_TOKENS)}
+        return edits
+
+    @property
+    def _adds_usage(self) -> bool:
+        return self.streamed and self._stream_options.get("include_usage") is not True
+
+    def _tally(self) -> Tally:
+        return _ChatTally(self, self._choices, hides_usage=self._adds_usage)
+
+
+class _ChatTally(OpenAITally):
+    MARKERS = (b'_tokens"', b'_calls"', b'_call"', b'_reason":"', b'_reason": "', b'"error"', b"[DONE]")
+
+    def __init__(self, call: ChatCall, choices: int, *, hides_usage: bool) -> None:
+        super().__init__(call)
+        self._unfinished, self._hides_usage = choices, hides_usage
+        self._failed = False
+        self._tool_ids: dict[tuple[str, str], str] = {}
+
+    def whole(self, reply: Json) -> int:
+        self._note(reply)
+        self.complete = True
+        tool_calls = 0
+        for choice in as_objects(reply.get("choices")):
+            self.hit_limit |= choice.get("finish_reason") == "length"
+            message = as_object(choice.get("message"))
+            tool_calls += len(as_objects(message.get("tool_calls"))) or bool(message.get("function_call"))
+        return tool_calls
+
+    def event(self, event: Json) -> int:
+        self._note(event)
+        self._failed |= bool(event.get("error"))
+        choices = as_objects(event.get("choices"))
+        tool_calls = 0
+        for choice in choices:
+            if reason := choice.get("finish_reason"):
+                self._unfinished -= 1
+                self.hit_limit |= reason == "length"
+            delta = as_object(choice.get("delta"))
+            for call in as_objects(delta.get("tool_calls") or delta.get("function_call")):
+                tool_calls += self._starts(call, str(choice.get("index")))
+        if not event.get("usage"):
+            return tool_calls
+        # Some servers repeat a running usage on every chunk, so it is final only once the choices have ended.
+        self.complete = self._unfinished <= 0 or self._failed
+        return HIDDEN if self._hides_usage and not choices and not event.get("error") else tool_calls
+
+    def _starts(self, call: Json, choice: str) -> bool:
+        """Most servers number their calls. Some give all the same number, and tell them apart by id."""
+        key, call_id = (choice, str(call.get("index"))), as_text(call.get("id"))
+        known = self._tool_ids.get(key)
+        named = bool(as_object(call.get("function")).get("name"))
+        if known is not None and not (named and (call_id != known if call_id else "index" not in call)):
+            return False
+        self._tool_ids[key] = call_id
+        return True
+
+    def done(self) -> None:
+        self.complete |= not self._failed
+
+    def running_output(self) -> int:
+        output = self._usage.get("completion_tokens")
+        return output if type(output) is int else 0
+
+    def usages(self) -> list[Usage]:
+        return [self._read_usage("prompt_tokens", "completion_tokens")]

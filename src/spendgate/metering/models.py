@@ -1,0 +1,68 @@
+"""What the price table does not say about a model: its largest reply, and its family's habits."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+UNLISTED_OUTPUT_TOKENS = 16_384
+
+
+class Size(NamedTuple):
+    output: int
+    window: int
+
+
+# The first pattern that matches the start of a name wins. An output figure that is too low only shortens the replies
+# to requests that set no limit; one that is too high would have the provider reject them.
+_SIZES = {
+    r"claude-3[-.]5-": Size(8192, 200_000),
+    r"claude-3[-.]7-": Size(64_000, 200_000),
+    r"claude-3-": Size(4096, 200_000),
+    r"claude-opus-4([-.][01])?$": Size(32_000, 200_000),
+    r"claude-(opus|sonnet|haiku)-4([-.][05])?$": Size(64_000, 200_000),
+    r"claude-(opus|sonnet|haiku|fable|mythos)-(4[-.][6-8]|5)": Size(128_000, 1_000_000),
+    r"gpt-3\.5-turbo": Size(4096, 16_385),
+    r"(chat)?gpt-4o": Size(16_384, 128_000),
+    r"gpt-4\.1": Size(32_768, 1_047_576),
+    r"gpt-4($|-)": Size(4096, 128_000),
+    r"gpt-audio|gpt-5[.\d]*-chat|gpt-5\.3$": Size(16_384, 128_000),
+    r"gpt-5(\.[1-3])?($|-)|gpt-5\.4-(mini|nano)": Size(128_000, 400_000),
+    r"gpt-[56]": Size(128_000, 1_050_000),
+    r"o1-(mini|preview)": Size(32_768, 128_000),
+    r"o[134]($|-)": Size(100_000, 200_000),
+    r"gemini-(1\.5|2\.0)-": Size(8192, 2_097_152),
+    r"gemini-.*-(image|tts)": Size(8192, 1_048_576),
+    r"gemini-(2\.5|3|4|(pro|flash|flash-lite)-latest)": Size(65_535, 1_048_576),
+}
+_SNAPSHOT_SIZES = {"gpt-4o-2024-05-13": Size(4096, 128_000)}
+_DATE = re.compile(r"[-@]20\d\d-?\d\d-?\d\d$")
+
+
+def undated(model: str) -> str:
+    return _DATE.sub("", model)
+
+
+def spellings(model: str) -> tuple[str, ...]:
+    """The name, then the same without its provider prefix, then without its date."""
+    name = model.lower()
+    bare = name.rpartition("/")[2]
+    return name, bare, undated(name), undated(bare)
+
+
+class Traits(NamedTuple):
+    name: str  # Without prefix or date.
+    size: Size | None
+    openai: bool  # Served by OpenAI itself, whatever stands between.
+    regional: bool  # Costs a tenth more when it is pinned to a region.
+
+
+@lru_cache(maxsize=512)
+def traits(model: str) -> Traits:
+    _, bare, _, name = spellings(model.removeprefix("ft:"))
+    listed = (size for pattern, size in _SIZES.items() if re.match(pattern, name))
+    return Traits(
+        name,
+        _SNAPSHOT_SIZES.get(bare) or next(listed, None),
+        openai=bool(re.match(r"(chat)?gpt-(?!oss)|o[134]($|-)|codex-", name)),
+        regional=bool(re.match(r"gpt-(5\.[4-9]|[6-9])|claude-[a-z]+-(4[-.][6-9]|[5-9])", name)),
+    )

@@ -1,0 +1,219 @@
+"""Reading a reply on its way to the client: what it cost, which tools it calls, and whether it has passed its hold."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import msgspec
+
+from spendgate.budgets.records import ASSUMED, Outcome
+from spendgate.errors import SpendgateError
+from spendgate.metering.bodies import Json, as_object, as_objects
+from spendgate.metering.framing import Framing
+from spendgate.metering.interface import MAX_BODY_BYTES
+from spendgate.metering.tariffs import Usage
+
+MAX_REPORTED_TOKENS = 10**10
+HIDDEN = -1
+
+_STREAMED_TEXT = re.compile(
+    rb'"(?:content|text|delta|thinking|reasoning_content|arguments|partial_json)": ?"((?:[^"\\]++|\\.)++)"'
+)
+
+
+class Tally(ABC):
+    """What one dialect has learnt from a reply so far."""
+
+    MARKERS: ClassVar[tuple[bytes, ...]] = ()  # An event that holds none of these is relayed unparsed.
+
+    complete = False  # The usage is final.
+    rejected = False  # The provider turned the call down after its 200.
+    hit_limit = False
+    reply_id = ""
+    reported_cost: object = None
+
+    def parse(self, payload: bytes) -> Any:
+        try:
+            return msgspec.json.decode(payload)
+        except ValueError:
+            return json.loads(payload.decode(errors="replace"))  # As lenient as clients are: NaN, half an emoji.
+
+    @abstractmethod
+    def whole(self, reply: Json) -> int:
+        """Read an unstreamed reply, and return its number of tool calls."""
+
+    def event(self, event: Json) -> int:
+        """Read one event, and return how many tool calls it starts, or `HIDDEN` to keep it from the client."""
+        return self.whole(event)
+
+    def done(self) -> None:  # noqa: B027 - Only Chat has this event.
+        """The stream said `[DONE]`."""
+
+    def running_output(self) -> int:
+        """The output tokens reported so far, where a stream reports them as it goes."""
+        return 0
+
+    @abstractmethod
+    def usages(self) -> list[Usage]:
+        """Raises `ValueError` if the usage is missing or makes no sense."""
+
+
+def tokens(usage: Json, name: str, *, required: bool = False) -> int:
+    value = usage.get(name)
+    if value is None and not required:
+        return 0
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is not int or not 0 <= value <= MAX_REPORTED_TOKENS:
+        raise ValueError(f"{name} is not a count")
+    return value
+
+
+class WholeReader:
+    """A reply that is relayed in one piece. Without a tally it is an error, whose outcome its status settles."""
+
+    streamed = False
+
+    def __init__(self, tally: Tally | None, settle: Callable[[], Outcome], use_tools: Callable[[int], None]) -> None:
+        self.overrun = False
+        self.refusal: SpendgateError | None = None
+        self.outcome = ASSUMED
+        self._tally, self._settle, self._use_tools = tally, settle, use_tools
+        self._chunks: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._chunks.append(chunk)
+        return b""
+
+    def finish(self) -> bytes:
+        body, self._chunks = b"".join(self._chunks), []
+        tool_calls = 0
+        if self._tally is not None:
+            try:
+                tool_calls = sum(map(self._tally.whole, as_objects(self._tally.parse(body))))
+            except (ValueError, RecursionError):
+                self._tally.complete = False
+        self.outcome = self._settle()
+        try:
+            if tool_calls:
+                self._use_tools(tool_calls)
+        except SpendgateError as error:
+            self.refusal = error
+            return b""
+        return body
+
+
+class StreamReader:
+    streamed = True
+
+    def __init__(
+        self,
+        tally: Tally,
+        settle: Callable[[], Outcome],
+        use_tools: Callable[[int], None],
+        framing: Framing,
+        error_event: Callable[[str], bytes],
+        held_output: int | None,
+    ) -> None:
+        self.overrun = False
+        self.refusal: SpendgateError | None = None
+        self.outcome = ASSUMED
+        self._tally, self._settle, self._use_tools = tally, settle, use_tools
+        self._framing, self._error_event = framing, error_event
+        self._gauge = None if held_output is None else _Gauge(held_output)
+        self._ended = False  # The client has had our error, and gets nothing more.
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self.overrun:
+            return b""
+        block = self._framing.take(chunk)
+        if not block:
+            return self._cut() if len(self._framing.pending) > MAX_BODY_BYTES else b""
+        ready = self._relay(block)
+        gauge, tally = self._gauge, self._tally
+        if gauge and not tally.complete and (gauge.passed(block) or tally.running_output() > gauge.held):
+            return ready + self._cut()
+        return ready
+
+    def finish(self) -> bytes:
+        rest = b"" if self.overrun else self._relay(bytes(self._framing.pending))
+        self._framing.pending.clear()
+        if self._gauge and self._tally.running_output() > self._gauge.held:
+            self._tally.complete = True  # What was reported is already more than the hold allowed for.
+        self.outcome = self._settle()
+        return rest
+
+    def _relay(self, block: bytes) -> bytes:
+        if self._marked(block):
+            return b"".join([self._read(event) for event in self._framing.events(block)])
+        return b"" if self._ended else block
+
+    def _marked(self, text: bytes) -> bool:
+        for marker in self._tally.MARKERS:  # noqa: SIM110 - This runs for every chunk, and `any` doubles its time.
+            if marker in text:
+                return True
+        return False
+
+    def _read(self, event: bytes) -> bytes:
+        tool_calls = 0
+        if self._marked(event):
+            payload = self._framing.payload(event)
+            try:
+                if payload == b"[DONE]":
+                    self._tally.done()
+                else:
+                    tool_calls = self._tally.event(as_object(self._tally.parse(payload)))
+            except (ValueError, RecursionError):
+                pass  # The client cannot read it either. If it held the usage, the hold is charged.
+        if self._ended or tool_calls == HIDDEN:
+            return b""
+        try:
+            if tool_calls:
+                self._use_tools(tool_calls)
+        except SpendgateError as error:
+            self.refusal = error
+            return self._end(error.message)
+        return event
+
+    def _cut(self) -> bytes:
+        self.overrun = True
+        return self._end("spendgate cut this reply: the provider went past the output limit that it was given")
+
+    def _end(self, message: str) -> bytes:
+        ended, self._ended = self._ended, True
+        return b"" if ended else self._framing.ending(self._error_event(message))
+
+
+class _Gauge:
+    """A low estimate of the tokens streamed, for servers that ignore the limit and report nothing until the end."""
+
+    def __init__(self, held: int) -> None:
+        self.held = held
+        self._left = held
+        self._unread: list[bytes] = []
+        self._unread_bytes = self._words = self._pieces = self._text_bytes = 0
+        self._in_word = False
+
+    def passed(self, block: bytes) -> bool:
+        self._unread.append(block)
+        self._unread_bytes += len(block)
+        if self._unread_bytes <= min(2 * self._left, 1 << 20):  # A word and its space take two bytes.
+            return False
+        # The events of Responses that end in `.done` repeat the text of their deltas.
+        lines = b"".join(self._unread).splitlines()
+        pieces = _STREAMED_TEXT.findall(b"\n".join([line for line in lines if not _repeats(line)]))
+        self._unread, self._unread_bytes = [], 0
+        if text := b"".join(pieces):
+            self._words += len(text.split()) - (self._in_word and not text[:1].isspace())
+            self._in_word = not text[-1:].isspace()
+            self._pieces += len(pieces)
+            self._text_bytes += len(text)
+        # A word is at least a token. So is an event, unless a proxy has cut the text finer than tokens are.
+        self._left = self.held - max(self._words, min(self._pieces, self._text_bytes // 4))
+        return self._left < 0
+
+
+def _repeats(line: bytes) -> bool:
+    return b'"response.' in line and b'.delta"' not in line

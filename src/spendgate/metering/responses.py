@@ -1,0 +1,220 @@
+"""OpenAI Responses."""
+
+from spendgate.metering import bodies
+from spendgate.metering.bodies import Json, as_object, as_objects, as_text
+from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
+from spendgate.metering.media import Findings
+from spendgate.metering.openai import OpenAICall, OpenAITally
+from spendgate.metering.readers import Tally, tokens
+from spendgate.metering.tariffs import Usage
+
+LEAST_OUTPUT_TOKENS = 16
+TOOL_PROMPT_TOKENS = 250
+BUILT_IN_TOOL_PROMPT_TOKENS = 5000
+PRO_MODE_FACTOR = 4  # A margin: OpenAI documents no bound on the work that this mode adds.
+PREVIEW_SEARCH_NANO = 25_000_000
+FILE_CHUNK_TOKENS = 4096
+MOST_FILE_RESULTS = 50
+
+_CLIENT_TOOLS = ("local_shell", "apply_patch", "computer", "computer_use_preview")
+_CLIENT_CALLS = (
+    "function_call",
+    "custom_tool_call",
+    "computer_call",
+    "local_shell_call",
+    "shell_call",
+    "apply_patch_call",
+)
+_COUNTED_FIELDS = (
+    *("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"),
+    *("previous_response_id", "conversation", "personality", "access_programs", "truncation"),
+)
+_REJECTIONS = ("rate_limit_exceeded", "insufficient_quota", "context_length_exceeded", "server_is_overloaded")
+
+
+class ResponsesCall(OpenAICall):
+    TURNS = "input"
+
+    _minimum = LEAST_OUTPUT_TOKENS
+    _compacts_above: int | None = None
+    search_nano = 0
+
+    def _read(self, fields: Json) -> None:
+        self._read_shared(fields)
+        self._read_tier(fields)
+        self._own_limit = bodies.whole_number(fields, "max_output_tokens")
+        self._own_uses = bodies.whole_number(fields, "max_tool_calls", 0)
+        self._continues = bodies.word(fields, "previous_response_id")
+        self._stores = fields.get("store") is not False
+        if fields.get("conversation"):
+            self._found.unseen, self._found.changeable = "a stored conversation", True
+
+        reasoning = bodies.setting(fields, "reasoning")
+        self._factor = 1 if bodies.word(reasoning, "mode") in ("", "standard") else PRO_MODE_FACTOR
+        self._counting = reasoning.get("context"), fields.get("image"), fields.get("truncation")
+        for name, used, remedy in (
+            ("`background`", bodies.flag(fields, "background"), "Wait for the reply or stream it"),
+            ("a stored `prompt`, which can bring tools,", fields.get("prompt"), "Send it as `instructions`"),
+            ("`multi_agent`", fields.get("multi_agent"), "Run the sub-agents in the client"),
+            ("`reasoning.experimental`", reasoning.get("experimental"), "Leave it out"),
+        ):
+            if used:
+                self._no_bound(name, remedy)
+        for edit in bodies.entries(fields, "context_management"):
+            threshold = bodies.whole_number(edit, "compact_threshold", 0) or 0
+            self._compacts_above = threshold if self._compacts_above is None else min(threshold, self._compacts_above)
+
+        tools = list(bodies.entries(fields, "tools"))
+        for item in as_objects(fields.get("input")):
+            if "tools" in item and item.get("type") != "mcp_list_tools":  # Codex declares its tools among the input.
+                tools += as_objects(item["tools"])
+            elif item.get("type") == "compaction_trigger":
+                self._compacts_above = 0
+        if tools or fields.get("text"):
+            self._allowance += TOOL_PROMPT_TOKENS
+        self._read_tools(tools)
+
+    def _read_tools(self, tools: list[Json]) -> None:
+        for tool in tools:
+            kind = bodies.word(tool, "type")
+            if kind == "namespace":
+                self._read_tools(as_objects(tool.get("tools")))
+            elif kind in ("function", "custom"):
+                self.offers_tools = True
+            else:
+                self._allowance += BUILT_IN_TOOL_PROMPT_TOKENS
+                self._read_built_in(kind, tool)
+            # Once loaded, it is larger than the request that it was deferred in.
+            self._found.changeable |= bool(tool.get("defer_loading"))
+
+    def _read_built_in(self, kind: str, tool: Json) -> None:
+        if (
+            kind in _CLIENT_TOOLS
+            or (kind == "shell" and as_object(tool.get("environment")).get("type") in (None, "local"))
+            or (kind == "tool_search" and tool.get("execution") == "client")
+        ):
+            self.offers_tools = True
+        elif kind.startswith("web_search"):
+            dear = "preview" in kind and self._traits.name.startswith("gpt-4")
+            self.search_nano = max(self.search_nano, PREVIEW_SEARCH_NANO if dear else self._tariff.search_nano)
+            self._serve(SEARCH_RESULT_TOKENS, self.search_nano)
+        elif kind == "file_search":
+            results = min(bodies.whole_number(tool, "max_num_results") or MOST_FILE_RESULTS, MOST_FILE_RESULTS)
+            self._serve(results * FILE_CHUNK_TOKENS, self._tariff.file_search_nano)
+        elif kind == "tool_search":
+            self._serve(len(self._fields.get("tools", b"")), 0)
+        else:
+            self._no_bound(f"the server-side tool {kind!r}", "Leave it out or run it in the client")
+
+    def _serve(self, result_tokens: int, fee_nano: int) -> None:
+        """All built-in tools share one `max_tool_calls`, so each use is held as the dearest of them."""
+        known = self._tools[0] if self._tools else ServerTool(allowed_uses(self._own_uses), 0)
+        self._tools = [ServerTool(known.uses, max(known.result_tokens, result_tokens), max(known.fee_nano, fee_nano))]
+
+    def _scan_node(self, kind: str, node: Json, found: Findings) -> None:
+        if kind in ("reasoning", "compaction"):
+            if not node.get("encrypted_content") and node.get("id"):
+                found.unseen = "stored reasoning"
+        elif kind in ("item_reference", "web_search_call", "file_search_call", "image_generation_call") or (
+            not kind and "id" in node and "role" not in node
+        ):
+            found.unseen = "a stored item"
+        else:
+            super()._scan_node(kind, node, found)
+
+    def _work(self, input_tokens: int) -> Work:
+        return tool_loop(input_tokens, self._tools).times(self._factor)
+
+    def _legs_for(self, input_tokens: int) -> list[Leg]:
+        legs = super()._legs_for(input_tokens)
+        if self._compacts_above is not None:
+            # The threshold can also be crossed while the reply is being written.
+            work = legs[0].work
+            if work.input + (work.input_per_limit + 1) * self._requested > self._compacts_above:
+                legs.append(self._compaction(work))
+        return legs
+
+    def _count(self) -> tuple[str, Json] | None:
+        return "/responses/input_tokens", self._only(_COUNTED_FIELDS)
+
+    def _edits(self, limit: int | None) -> Json:
+        edits = self._tier_edits(limit)
+        if limit is not None:
+            edits["max_output_tokens"] = limit
+            if self._tools:
+                edits["max_tool_calls"] = self._tools[0].uses
+        return edits
+
+    def _tally(self) -> Tally:
+        return _ResponsesTally(self, self.search_nano)
+
+
+class CompactCall(ResponsesCall):
+    """`POST /responses/compact` takes no output limit, so the model's longest reply is held."""
+
+    def _read(self, fields: Json) -> None:
+        super()._read(fields)
+        self._own_limit = self._minimum = self._longest_summary()
+        self._stores = False
+
+    def _edits(self, limit: int | None) -> Json:
+        return self._tier_edits(limit)
+
+
+class _ResponsesTally(OpenAITally):
+    MARKERS = (b"response.output_item.", b'"response":', b'"error"')
+
+    def __init__(self, call: ResponsesCall, search_nano: int) -> None:
+        super().__init__(call)
+        self._search_nano = search_nano
+        self._items: dict[object, str] = {}  # The type of each output item, by its place.
+        self._call_ids: set[str] = set()
+        self._tool_usage: Json = {}
+
+    def whole(self, reply: Json) -> int:
+        self._note(reply)
+        self.complete = reply.get("status") not in ("queued", "in_progress")
+        self.reply_id = as_text(reply.get("id"))
+        self.hit_limit = as_object(reply.get("incomplete_details")).get("reason") == "max_output_tokens"
+        self._tool_usage = as_object(reply.get("tool_usage"))
+        tool_calls = sum(self._item(item, at) for at, item in enumerate(as_objects(reply.get("output"))))
+        self._failed(as_object(reply.get("error")))
+        return tool_calls
+
+    def event(self, event: Json) -> int:
+        kind = event.get("type")
+        if kind in ("response.output_item.added", "response.output_item.done"):
+            item, at = as_object(event.get("item")), event.get("output_index")
+            return self._item(item, at if type(at) is int else as_text(item.get("call_id") or item.get("id")))
+        if kind in ("response.completed", "response.incomplete", "response.failed", "response.done"):
+            return self.whole(as_object(event.get("response")))
+        if kind == "error":
+            self._failed(as_object(event.get("error")) or event)
+        return 0
+
+    def _failed(self, error: Json) -> None:
+        self.rejected = error.get("code") in _REJECTIONS and not self._items and not self._usage
+
+    def _item(self, item: Json, at: object) -> bool:
+        """Whether this is a tool call for the client that it has not seen yet."""
+        kind, call_id = as_text(item.get("type")), as_text(item.get("call_id"))
+        if kind == "web_search_call" and as_object(item.get("action")).get("type") not in (None, "search"):
+            kind = "page_view"  # Only searches carry a fee.
+        seen = call_id in self._call_ids if call_id else self._items.get(at) == kind
+        self._items[at] = kind
+        self._call_ids.add(call_id)
+        return not seen and (
+            kind in _CLIENT_CALLS or (kind == "tool_search_call" and item.get("execution") == "client")
+        )
+
+    def usages(self) -> list[Usage]:
+        kinds = list(self._items.values())
+        searches = tokens(as_object(self._tool_usage.get("web_search")), "num_requests")
+        usage = self._read_usage("input_tokens", "output_tokens")
+        return [
+            usage._replace(
+                searches=searches or kinds.count("web_search_call"),
+                search_nano=self._search_nano,
+                file_searches=kinds.count("file_search_call"),
+            )
+        ]

@@ -1,0 +1,138 @@
+"""A model's rates at one moment, and the lines that reported usage makes at those rates."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from spendgate.budgets.records import Line, Rates
+
+STANDARD = ""
+ANY_VARIANT = "*"
+
+# List prices, for a model whose own entry names none.
+SEARCH_NANO = 10_000_000
+FILE_SEARCH_NANO = 2_500_000
+
+
+class Card(NamedTuple):
+    """Nano-dollars per million tokens. The first four fields are a `Rates`."""
+
+    input: int
+    cache_write: int
+    cache_read: int
+    output: int
+    long_write: int  # A cache entry that lives for hours.
+    audio_input: int
+    audio_read: int
+    audio_output: int
+    image_input: int
+    image_output: int
+
+    @classmethod
+    def flat(cls, rates: Rates) -> "Card":
+        fresh, write, read, output = rates
+        return cls(fresh, write, read, output, write, fresh, read, output, fresh, output)
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(*self[:4])
+
+    def scaled(self, percent: int) -> "Card":
+        return self if percent == 100 else Card._make(-(-rate * percent // 100) for rate in self)
+
+
+Steps = tuple[tuple[int, Card], ...]
+"""Cards by prompt size, ascending. Once a prompt is above a step's figure, every token pays that step's card."""
+
+
+class Tariff(NamedTuple):
+    source: str
+    variants: Mapping[str, Steps]  # By service tier or speed.
+    complete: bool = False  # No tier, region or medium changes these rates.
+    unpriced: bool = False
+    prices_output: bool = True
+    prices_audio: bool = True
+    window: int | None = None
+    request_nano: int = 0
+    search_nano: int = SEARCH_NANO
+    file_search_nano: int = FILE_SEARCH_NANO
+
+    def lists(self, variant: str) -> bool:
+        # Flex is a discount, so the standard rates bound it.
+        return self.complete or variant in self.variants or variant in ("flex", ANY_VARIANT)
+
+    def card(self, variant: str, prompt_tokens: int, percent: int = 100) -> Card:
+        """The rates that a finished call pays. A tier that is not listed pays the dearest that is."""
+        if self.complete:
+            return self.variants[STANDARD][0][1]
+        steps = self.variants.get(variant) or (self.variants[STANDARD] if variant == "flex" else None)
+        if steps is None:
+            return self.dearest(ANY_VARIANT, prompt_tokens, percent)
+        return next(card for above, card in reversed(steps) if prompt_tokens > above).scaled(percent)
+
+    def dearest(self, variant: str, prompt_tokens: int, percent: int = 100) -> Card:
+        """The most that a prompt of up to this size can pay. A provider may serve any tier as the standard one."""
+        names = (STANDARD,) if variant == STANDARD else self.variants if variant == ANY_VARIANT else (STANDARD, variant)
+        cards = [card for name in names for above, card in self.variants.get(name, ()) if prompt_tokens > above]
+        card = cards[0] if len(cards) == 1 else Card._make(map(max, *cards))
+        return card if self.complete else card.scaled(percent)
+
+
+def flat_tariff(source: str, rates: Rates) -> Tariff:
+    return Tariff(source, {STANDARD: ((-1, Card.flat(rates)),)}, complete=True)
+
+
+UNPRICED = flat_tariff("nowhere", Rates())._replace(unpriced=True, search_nano=0, file_search_nano=0)
+
+
+class Usage(NamedTuple):
+    """What one model reported, in one shape for every provider."""
+
+    input: int  # All of it: the cached, written, audio and image tokens are parts of this.
+    output: int  # All of it, reasoning included.
+    read: int = 0
+    written: int = 0
+    long_written: int = 0  # Part of `written`.
+    audio_input: int = 0  # Not cached.
+    audio_read: int = 0  # Part of `read`.
+    audio_output: int = 0
+    image_input: int = 0  # Not cached.
+    image_output: int = 0
+    searches: int = 0
+    search_nano: int = 0  # The fee for each, where it is not the model's usual one.
+    file_searches: int = 0
+    model: str = ""  # Empty for the model that the request named.
+    variant: str | None = None  # None where the reply does not say.
+    percent: int = 100
+    prompt: int | None = None  # The largest single prompt, where `input` sums several.
+
+    def lines(self, model: str, tariff: Tariff, variant: str) -> list[Line]:
+        """Raises `ValueError` if the parts are more than their totals."""
+        card = tariff.card(variant, self.prompt or self.input, self.percent)
+        rates = card.rates
+        fee_nano = tariff.request_nano + self.searches * (self.search_nano or tariff.search_nano)
+        fee_nano += self.file_searches * tariff.file_search_nano
+        counts = [self.input - self.read - self.written, self.written, self.read, self.output]
+        lines = []
+        for tokens, column, rate in (
+            (self.long_written, 1, card.long_write),
+            (self.audio_input, 0, card.audio_input),
+            (self.audio_read, 2, card.audio_read),
+            (self.audio_output, 3, card.audio_output),
+            (self.image_input, 0, card.image_input),
+            (self.image_output, 3, card.image_output),
+        ):
+            if tokens and rate != rates[column]:
+                counts[column] -= tokens
+                own_rates = Rates._make(rate if at == column else rates[at] for at in range(4))
+                lines.append(Line(model, own_rates, *(tokens * (at == column) for at in range(4))))
+        if min(counts) < 0:
+            raise ValueError("the usage contradicts itself")
+        return [Line(model, rates, counts[0], counts[1], counts[2], counts[3], fee_nano), *lines]
+
+
+def at_reported_cost(lines: list[Line], nano_usd: int) -> list[Line]:
+    """The same tokens, costing what the upstream says that they cost."""
+    if sum(line.nano_usd for line in lines) > nano_usd:
+        lines = [line._replace(rates=Rates(), fee_nano=0) for line in lines]  # A ledger has no negative amounts.
+    rest_nano = nano_usd - sum(line.nano_usd for line in lines)
+    return [lines[0]._replace(fee_nano=lines[0].fee_nano + rest_nano), *lines[1:]]
