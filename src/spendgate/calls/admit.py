@@ -30,7 +30,7 @@ _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", def
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:
     """A place in the queue. A thread or task that has a hold open never waits, as it might wait for itself."""
-    may_wait = all(hold.entry for hold in _own_holds.get())
+    may_wait = all(hold.entry or hold.orphaned for hold in _own_holds.get())
     return Ticket(scope, quote, alone=alone, may_wait=may_wait, arrival=arrival)
 
 
@@ -61,6 +61,8 @@ async def take_turn(ticket: Ticket, waiting: Callable[[], Awaitable[None]] | Non
 def take_turn_blocking(ticket: Ticket) -> Hold | None:
     """`take_turn` for a thread."""
     gate = ticket.scope.gate
+    if asyncio._get_running_loop():
+        ticket.may_wait = False  # While it blocks, the tasks of this thread cannot settle their holds.
     gate.enqueue(ticket)
     try:
         gate.process()

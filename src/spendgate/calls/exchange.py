@@ -27,13 +27,14 @@ def open_exchange(
     except BudgetExceeded as error:
         scope.report(error)
         raise
-    return call and Exchange(scope, call, alone, arrival)
+    return call and Exchange(scope, call, request.base_url, alone, arrival)
 
 
 class Exchange:
     """In order: `admit`, send what it returns, `replied`, feed the reader, and always `close`."""
 
-    def __init__(self, scope: Scope, call: ModelCall, alone: bool, arrival: int | None) -> None:
+    def __init__(self, scope: Scope, call: ModelCall, base_url: str, alone: bool, arrival: int | None) -> None:
+        self.base_url = base_url
         self.scope = scope
         self.call = call
         self.ticket = new_ticket(scope, call, alone=alone, arrival=arrival)
@@ -96,7 +97,7 @@ class Exchange:
         """The reply has ended or torn. Settle it, and return what is still owed to the client."""
         assert self.hold and self._reader
         rest = self._reader.finish()
-        self.hold.settle(self._reader.outcome)
+        self.hold.settle(self._reader.outcome, overrun=self._reader.overrun)
         return rest
 
     def close(self) -> Entry | None:

@@ -48,6 +48,7 @@ class Hold:
         self.amount = self.worst.amount
         self.posting = posting
         self.entry: Entry | None = None  # Set by the settlement.
+        self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
         self.caps_dollars = any(balance.caps[0] is not None for balance in balances)
         self.caps_tokens = any(balance.caps[1] is not None for balance in balances)
         self.shares_tool_cap = shares_tool_cap  # Then only the store can say whether a tool call fits.
@@ -77,12 +78,15 @@ class Hold:
                 for account in self._accounts:
                     account.held = account.held.plus(Amount(tool_calls=count))
 
-    def settle(self, outcome: Outcome) -> Entry:
-        """Replace the hold by what happened. Only the first settlement counts, so any clean-up may call this."""
+    def settle(self, outcome: Outcome, *, overrun: bool = False) -> Entry:
+        """Replace the hold by what happened. Only the first settlement counts, so any clean-up may call this.
+
+        An `overrun` is a reply that was cut off for passing its limit: a breach, though its cost is not known.
+        """
         gate = self.scope.gate
         with gate.lock:
             if self.entry is None:
-                self.entry = entry = self._entry(outcome)
+                self.entry = entry = self._entry(outcome, overrun)
                 held = self.amount.plus(Amount(tool_calls=self._tool_calls))
                 charged = NOTHING if entry.state == "unsent" else entry.amount
                 for account in self._accounts:
@@ -97,13 +101,14 @@ class Hold:
                 gate.settled(self)
             return self.entry
 
-    def _entry(self, outcome: Outcome) -> Entry:
+    def _entry(self, outcome: Outcome, overrun: bool) -> Entry:
         step, at, label, lines, _, model_calls, tool_calls, lowered_to, _, _, unpriced = self.worst
         if outcome.state != "assumed":
             lines = outcome.lines or (Line(lines[0].model, lines[0].rates),)
         breach = (self.caps_dollars and sum(line.nano_usd for line in lines) > self.amount.nano_usd) or (
             self.caps_tokens and sum(line.tokens for line in lines) > self.amount.tokens
         )
+        breach = breach or (overrun and outcome.state == "assumed")
         cut = outcome.hit_limit and lowered_to is not None
         tool_calls += self._tool_calls
         return Entry(step, at, label, lines, outcome.state, model_calls, tool_calls, lowered_to, cut, breach, unpriced)

@@ -62,7 +62,7 @@ def rescue(store: Store, path: str, run_id: str) -> None:
 
 def _rebuild(run: OpenRun, entries: Iterable[Entry], path: str) -> list[bytes]:
     ledger = open_ledger(run, path)
-    step = ledger.spent.model_calls
+    step = ledger.steps
     for entry in entries:
         step += entry.model_calls
         ledger.add(entry._replace(step=step))

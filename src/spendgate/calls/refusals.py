@@ -38,8 +38,11 @@ def against_policy(budget: str, objection: str, step: int) -> BudgetExceeded:
 
 def breached(budget: str, entry: Entry, held_nano: int, held_tokens: int) -> BudgetExceeded:
     amount = entry.amount
+    billed = f"billed {dollars(amount.nano_usd)} and {amount.tokens} tokens for"
+    if entry.state == "assumed":
+        billed = "went past the output limit of"
     return BudgetExceeded(
-        f"budget exhausted at step {entry.step}: the provider billed {dollars(amount.nano_usd)} and {amount.tokens} "
-        f"tokens for a call held at {dollars(held_nano)} and {held_tokens}, so {budget!r} makes no more calls",
+        f"budget exhausted at step {entry.step}: the provider {billed} a call held at {dollars(held_nano)} and "
+        f"{held_tokens} tokens, so {budget!r} makes no more calls",
         {"budget": budget, "limit": "breach", "step": entry.step},
     )

@@ -41,6 +41,10 @@ class Run(Scope):
 
     _steps = 0
 
+    @property
+    def step(self) -> int:
+        return self._steps + self.held.model_calls + 1
+
     def record(self, entry: Entry) -> None:
         if self.closed:
             return
@@ -154,7 +158,7 @@ def open_run(
         raise unlimited
 
     run = Run(gate, name, limits, parent=parent, shared=names, spent=spent, clock=clock)
-    run._steps = spent.model_calls
+    run._steps = scribe.ledger.steps if scribe else spent.model_calls
     if pin:
         gate.pin(run, budgets)
     if journal:

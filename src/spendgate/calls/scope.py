@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spendgate.budgets.periods import Period
     from spendgate.calls.gate import Gate
     from spendgate.calls.hold import Hold
+    from spendgate.metering.meter import Meter
 
 Policy = Callable[[Sequence[Entry]], str | None]
 """Given entries that might be added, the rule that they would break."""
@@ -46,6 +47,7 @@ class Scope(Account):
 
     journal_id: str | None = None  # Set where the store journals this scope's calls.
     counts_steps = False
+    meter: "Meter | None" = None  # Prices of its own, for instrumented clients.
     policy: Policy | None = None
     stopped: BudgetExceeded | None = None
     tools_refusal: BudgetExceeded | None = None  # Set once a tool call has been withheld.

@@ -17,12 +17,14 @@ from spendgate.errors import SpendgateError, UsageError
 from spendgate.gateway.supervisor import Ending, Supervisor
 from spendgate.gateway.upstreams import read_upstreams
 from spendgate.gateway.watchdog import Watchdog
+from spendgate.metering.prices import Price
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     command = _command(args.command)
-    limits, prices = limits_from(args), {}
+    limits = limits_from(args)
+    prices: dict[str, Price] = {}
     if args.config:
         from spendgate.harness.config import run_settings
 

@@ -1,4 +1,4 @@
-"""A run's gateway, on a thread of its own. It loads while the child starts; early calls wait in the socket's backlog."""
+"""A run's gateway, on its own thread. It loads while the child starts; early calls wait in the socket's backlog."""
 
 import hmac
 import socket

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from spendgate.errors import BadRequest
+from spendgate.errors import BadRequest, SpendgateError
 from spendgate.gateway.routes import Route
 from spendgate.metering import refusals
 from spendgate.metering.interface import MAX_BODY_BYTES, Reply
@@ -27,6 +27,7 @@ class Downstream:
         self.request = request
         self.route = route
         self.api = route.upstream.provider.api
+        self.wants_stream = False
         self.stream: web.StreamResponse | None = None  # Set once a status has been sent.
         self._next_sign_of_life = time.monotonic() + QUIET_WAIT_S
 
@@ -56,11 +57,12 @@ class Downstream:
             raise TooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MB once decompressed; send less at a time")
         return b"".join(body)
 
-    async def keep_waiting(self, streamed: bool) -> None:
+    async def keep_waiting(self) -> None:
         """While a call waits for room. A stream's client is shown signs of life before it would time out."""
         if self.gone:
             raise ClientLeft
-        if streamed and time.monotonic() >= self._next_sign_of_life:
+        takes_events = self.wants_stream and (self.api != "gemini" or "sse" in self.route.query)
+        if takes_events and time.monotonic() >= self._next_sign_of_life:
             self._next_sign_of_life = time.monotonic() + _KEEPALIVE_S
             await self.begin(200, [("content-type", "text/event-stream")])
             await self.write(refusals.keepalive(self.api))
@@ -91,11 +93,16 @@ class Downstream:
                 await self.stream.write_eof(data)
         return self.stream
 
-    async def answer(self, reply: Reply, message: str) -> web.StreamResponse:
+    async def _answer(self, reply: Reply, message: str) -> web.StreamResponse:
         """Give an error of our own: whole, or as the last event of a stream that has begun."""
         if self.stream is not None:
-            return await self.end(refusals.stream_error(self.api, self.route.path, message))
+            return await self.end(refusals.stream_error(self.api, self.route.path, message, query=self.route.query))
         return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
 
+    async def refuse(self, error: SpendgateError) -> web.StreamResponse:
+        user_agent = self.request.headers.get("user-agent", "")
+        reply = refusals.refusal(self.api, self.route.path, error, user_agent, streamed=self.wants_stream)
+        return await self._answer(reply, error.message)
+
     async def fail(self, status: int, message: str) -> web.StreamResponse:
-        return await self.answer(refusals.failure(self.api, status, message), message)
+        return await self._answer(refusals.failure(self.api, status, message), message)

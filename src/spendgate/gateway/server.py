@@ -15,7 +15,6 @@ from spendgate.gateway.downstream import ClientLeft, Downstream, TooLarge
 from spendgate.gateway.forwarder import BROKEN, NEVER_CONNECTED, Forwarder, reply_headers, without_keys
 from spendgate.gateway.routes import Route, route
 from spendgate.gateway.upstreams import Upstream
-from spendgate.metering import refusals
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter
 
@@ -66,7 +65,7 @@ class Gateway:
                 return await client.fail(426, "spendgate cannot meter a WebSocket; use HTTP")
             return await self._serve(client, scope)
         except (BudgetExceeded, DeadlineExceeded) as error:
-            return await _refuse(client, error)
+            return await client.refuse(error)
         except BadRequest as error:
             return await client.fail(413 if isinstance(error, TooLarge) else 400, error.message)
         except SpendgateError as error:
@@ -94,11 +93,12 @@ class Gateway:
         self._calls.add(task)
         try:
             if exchange:
+                client.wants_stream = exchange.call.streamed
                 count = partial(self._forwarder.count, route, headers)
-                body = await exchange.admit(count, partial(self._waiting, client, exchange))
+                body = await exchange.admit(count, partial(self._waiting, client))
                 if client.gone or self._stopping:
                     exchange.never_connected()
-                    await self._waiting(client, exchange)
+                    await self._waiting(client)
                 if route.path_token and not upstream.keys:
                     self.own_logins.add(upstream.provider.name)
             async with await self._forwarder.send(incoming.method, route, headers, body) as reply:
@@ -121,10 +121,10 @@ class Gateway:
             if exchange:
                 exchange.close()
 
-    async def _waiting(self, client: Downstream, exchange: Exchange) -> None:
+    async def _waiting(self, client: Downstream) -> None:
         if self._stopping:
             raise SpendgateError("the gateway is shutting down; try again")
-        await client.keep_waiting(exchange.call.streamed and (client.api != "gemini" or "sse" in client.route.query))
+        await client.keep_waiting()
 
 
 async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -132,7 +132,7 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
     if not reader.streamed:
         reader.feed(await reply.read())
         body = exchange.finish()
-        return await (_refuse(client, reader.refusal) if reader.refusal else _whole(client, reply, body))
+        return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
     await client.begin(reply.status, reply_headers(reply))
     content, ready, torn = reply.content, b"", False
@@ -162,8 +162,3 @@ async def _whole(client: Downstream, reply: aiohttp.ClientResponse, body: bytes)
     if status >= 400:
         body = without_keys(body, client.route.upstream)
     return web.Response(status=status, headers=reply_headers(reply), body=body)
-
-
-async def _refuse(client: Downstream, error: SpendgateError) -> web.StreamResponse:
-    user_agent = client.request.headers.get("user-agent", "")
-    return await client.answer(refusals.refusal(client.api, client.route.path, error, user_agent), error.message)

@@ -1,0 +1,133 @@
+"""Reads a provider's reply to its end, whether or not the caller does, so that every hold settles by itself."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager
+from queue import Empty, SimpleQueue
+
+import httpx2
+
+from spendgate.calls.exchange import Exchange
+from spendgate.calls.scope import Scope
+from spendgate.metering.interface import ReplyReader
+
+Item = bytes | BaseException | None  # None is the end.
+
+_pumps: set[asyncio.Task[None]] = set()  # The loop itself keeps only weak references.
+
+
+def check_deadline(scope: Scope, slack_s: float = 0) -> None:
+    time_left = scope.time_left()
+    if time_left is not None and time_left <= slack_s:
+        error = scope.expiry()
+        scope.report(error)
+        raise error from None
+
+
+class _Relay:
+    def __init__(
+        self,
+        exchange: Exchange,
+        reader: ReplyReader,
+        reply: httpx2.Response,
+        guard: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._exchange = exchange
+        self._reader = reader
+        self._reply = reply
+        self._guard = guard
+
+    def _item(self, ready: bytes) -> Item:
+        """A refusal is raised in place of the error event that would end the stream."""
+        return self._reader.refusal or ready
+
+    def _hang_up(self) -> None:
+        if self._exchange.hold:
+            self._exchange.hold.orphaned = True
+
+
+class BlockingRelay(_Relay, httpx2.SyncByteStream):
+    def chunks(self) -> Iterator[bytes]:
+        """What the caller may see. The call has settled before the last of it, however the reply ends."""
+        try:
+            for chunk in self._reply.iter_bytes():
+                yield self._reader.feed(chunk)
+                if self._reader.overrun:
+                    break
+                check_deadline(self._exchange.scope)
+        finally:
+            rest = self._exchange.finish()
+            self._reply.close()
+        yield rest
+
+    def start(self) -> "BlockingRelay":
+        self._items: SimpleQueue[Item] = SimpleQueue()
+        threading.Thread(target=self._pump, name="spendgate-stream", daemon=True).start()
+        return self
+
+    def _pump(self) -> None:
+        try:
+            for ready in self.chunks():
+                self._items.put(self._item(ready))
+            self._items.put(None)
+        except Exception as error:
+            self._items.put(error)
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._guard():
+            while True:
+                time_left = self._exchange.scope.time_left()
+                try:
+                    item = self._items.get(timeout=time_left and max(0, time_left))
+                except Empty:
+                    self._exchange.close()
+                    raise TimeoutError from None
+                if not isinstance(item, bytes):
+                    break
+                yield item
+            if item:
+                raise item
+
+    def close(self) -> None:
+        self._hang_up()
+
+
+class AsyncRelay(_Relay, httpx2.AsyncByteStream):
+    async def chunks(self) -> AsyncIterator[bytes]:
+        try:
+            async with asyncio.timeout(self._exchange.scope.time_left()):
+                async for chunk in self._reply.aiter_bytes():
+                    yield self._reader.feed(chunk)
+                    if self._reader.overrun:
+                        break
+        finally:
+            rest = self._exchange.finish()
+            await self._reply.aclose()
+        yield rest
+
+    def start(self) -> "AsyncRelay":
+        self._items: asyncio.Queue[Item] = asyncio.Queue()
+        pump = asyncio.create_task(self._pump())
+        _pumps.add(pump)
+        pump.add_done_callback(_pumps.discard)
+        pump.add_done_callback(lambda _: self._exchange.close())  # It may be cancelled before it has begun.
+        return self
+
+    async def _pump(self) -> None:
+        try:
+            async for ready in self.chunks():
+                self._items.put_nowait(self._item(ready))
+            self._items.put_nowait(None)
+        except Exception as error:
+            self._items.put_nowait(error)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._guard():
+            while isinstance(item := await self._items.get(), bytes):
+                yield item
+            if item:
+                raise item
+
+    async def aclose(self) -> None:
+        self._hang_up()
