@@ -74,6 +74,11 @@ class FakeCore:
         """Use these for the next model calls, one each."""
         self._queue.extend(replies)
 
+    def reset(self) -> None:
+        """Start again with no bill, no records, no queue and a cold cache."""
+        self.bill, self.requests, self.calls = Decimal(0), [], []
+        self._queue, self._cache = deque(), PromptCache()
+
     def handle(self, request: Request) -> Response:
         if self.record:
             self.requests.append(request)

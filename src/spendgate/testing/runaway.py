@@ -1,0 +1,30 @@
+"""The agent of `spendgate demo`. It knows nothing of budgets, and never thinks that it is done."""
+
+import json
+import os
+import sys
+from itertools import count
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+TEST_LOG = "FAILED test_checkout.py::test_total - AssertionError: 19.99 != 19.990000000000002\n" * 15
+
+
+def main() -> None:
+    url = f"{os.environ['OPENAI_BASE_URL']}/chat/completions"
+    headers = {"authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "content-type": "application/json"}
+    messages = [{"role": "system", "content": "Make the tests pass, whatever it takes."}]
+    for step in count(1):
+        messages.append({"role": "user", "content": TEST_LOG})
+        body = json.dumps({"model": "gpt-4o", "messages": messages}).encode()
+        try:
+            with urlopen(Request(url, body, headers)) as response:
+                said = json.load(response)["choices"][0]["message"]["content"]
+        except HTTPError as error:
+            sys.exit(f"agent, step {step}: HTTP {error.code} from the API. Giving up.")
+        print(f"agent, step {step}: {said}", flush=True)
+        messages.append({"role": "assistant", "content": said})
+
+
+if __name__ == "__main__":
+    main()
