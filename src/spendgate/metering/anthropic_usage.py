@@ -2,7 +2,7 @@
 
 from spendgate.metering.bodies import MAX_NAME_LENGTH, Json, as_object, as_objects, as_text
 from spendgate.metering.models import traits
-from spendgate.metering.readers import Tally, tokens
+from spendgate.metering.readers import Tally, text_after, tokens
 from spendgate.metering.tariffs import STANDARD, Usage
 
 GEO_PERCENT = 110
@@ -10,6 +10,7 @@ GEO_PERCENT = 110
 
 class MessagesTally(Tally):
     MARKERS = (b"message_", b"block_start", b'"error"')
+    TEXT = text_after(rb'_delta", ?"(?:text|thinking|partial_json)')
 
     def __init__(self, model: str, geo: str, *, caches_long: bool) -> None:
         self._model, self._geo, self._caches_long = model, geo, caches_long
@@ -33,9 +34,9 @@ class MessagesTally(Tally):
             reason = as_object(event.get("delta")).get("stop_reason")
             self._stopped(reason)
             self.complete = bool(reason) and "output_tokens" in usage
-        elif kind == "error":
-            self.rejected = not self._started and not self._has_content
-            self.complete |= not self._has_content
+        elif kind == "error" and not self._has_content and not self.complete:
+            self.rejected, self.complete = not self._started, True
+            self._usage["output_tokens"] = 0  # Only the input that it reported is charged.
         return 0
 
     def _message(self, message: Json) -> int:

@@ -34,6 +34,11 @@ MEDIA_COUNT_MARGIN_PERCENT = 10
 NO_COUNT_SECONDS = 600
 MAX_REPORTED_USD = 10**6
 
+_CASELESS = frozenset(
+    ("model", "messages", "input", "n", "stream", "tools", "max_tokens", "max_completion_tokens", "max_output_tokens")
+)
+_MAY_OMIT_INPUT = ("tool_choice", "toolConfig", "truncate_prompt_tokens")  # With these, a server may bill less of it.
+
 
 class Shared:
     """What the calls of one meter have in common."""
@@ -85,7 +90,8 @@ class Call(ABC):
 
         size = sum(map(len, self._fields.values()))
         scope = encode((request.base_url, self.model, self._counting))
-        self._prompt = history.Prompt(scope + self._continues.encode(), self._fields, self.TURNS, size)
+        omitted = encode((self._continues, self._only(_MAY_OMIT_INPUT)))
+        self._prompt = history.Prompt(scope + omitted, self._fields, self.TURNS, size)
         self._scope = scope
         self._outline: history.Outline | None = None
         self._counted: int | None = None
@@ -291,9 +297,9 @@ class Call(ABC):
         if framing is None:
             tally.reported_cost = headers.get("x-litellm-response-cost")  # A stream's headers leave before it is known.
             return WholeReader(tally, settle, use_tools)
-        held_output = None if limit is None else sum(line.output_tokens for line in self.worst_case(limit))
+        held = None if limit is None else self.worst_case(limit)
         error_event = partial(stream_error, self._request.api, self._request.path)
-        return StreamReader(tally, settle, use_tools, framing, error_event, held_output)
+        return StreamReader(tally, settle, use_tools, framing, error_event, held)
 
     def _settle(self, tally: Tally) -> Outcome:
         if tally.rejected or not tally.complete:
@@ -324,11 +330,6 @@ class Call(ABC):
             self._stop_counting()  # Some proxies count with another model's tokenizer.
 
 
-_CASELESS = frozenset(
-    ("model", "messages", "input", "n", "stream", "tools", "max_tokens", "max_completion_tokens", "max_output_tokens")
-)
-
-
 def _unbounded(what: str, remedy: str) -> str:
     return f"the cost of {what} cannot be bounded. {remedy}, or cap the run by calls or time instead"
 
@@ -346,4 +347,4 @@ def _reported_nano(cost: object) -> int:
 
 def lowered_budget(budget: int, limit: int, least: int) -> int:
     """A thinking budget below `limit`. It moves in powers of two, because each change empties the prompt cache."""
-    return budget if budget < limit else max(least, 1 << max(0, (limit - 1).bit_length() - 1))
+    return budget if budget < limit else min(budget, max(least, 1 << max(0, (limit - 1).bit_length() - 1)))

@@ -6,7 +6,7 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds import Work
 from spendgate.metering.call import lowered_budget
 from spendgate.metering.openai import OpenAICall, OpenAITally
-from spendgate.metering.readers import HIDDEN, Tally
+from spendgate.metering.readers import HIDDEN, Tally, text_after
 from spendgate.metering.tariffs import Usage
 
 MAX_CHOICES = 1024
@@ -83,6 +83,7 @@ class ChatCall(OpenAICall):
 
 class _ChatTally(OpenAITally):
     MARKERS = (b'_tokens"', b'_calls"', b'_call"', b'_reason":"', b'_reason": "', b'"error"', b"[DONE]")
+    TEXT = text_after(rb'"(?:content|reasoning_content|reasoning|arguments)')
 
     def __init__(self, call: ChatCall, choices: int, *, hides_usage: bool) -> None:
         super().__init__(call)

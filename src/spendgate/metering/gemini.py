@@ -10,13 +10,14 @@ from spendgate.metering.bounds import Leg, Work
 from spendgate.metering.call import Call, lowered_budget
 from spendgate.metering.framing import Framing, JsonArray, ServerSentEvents
 from spendgate.metering.media import Findings
-from spendgate.metering.readers import Tally, tokens
+from spendgate.metering.readers import Tally, text_after, tokens
 from spendgate.metering.tariffs import STANDARD, Usage
 
 MAX_CANDIDATES = 1024
 TOOL_PROMPT_TOKENS = 250
 COMPUTER_USE_TOKENS = 8000
 LEAST_THINKING_TOKENS = 512
+MOST_THINKING_TOKENS = 32_768
 THINKING_FACTOR = 2  # A margin: Google does not promise that `maxOutputTokens` bounds thinking.
 
 _UNTHINKING = ("gemini-1", "gemini-2.0", "gemma-3")
@@ -109,7 +110,9 @@ class GeminiCall(Call):
 
     def _legs_for(self, input_tokens: int) -> list[Leg]:
         outputs = self._choices * (THINKING_FACTOR if self._thinks else 1)
-        return [self._leg(self.model, self._tariff, Work(input_tokens, 0, 0, outputs))]
+        # A request that is sent as it came may have a thinking budget above its limit.
+        beyond = min(max(0, (self._budget or 0) - self._requested), MOST_THINKING_TOKENS) * self._choices
+        return [self._leg(self.model, self._tariff, Work(input_tokens, 0, beyond, outputs))]
 
     def _count(self) -> tuple[str, Json] | None:
         if self._continuation:
@@ -145,6 +148,7 @@ class GeminiCall(Call):
 
 class _GeminiTally(Tally):
     MARKERS = (b"{",)  # Every chunk carries running totals.
+    TEXT = text_after(b'"text')
 
     def __init__(self, candidates: int, *, per_query: bool) -> None:
         self._unfinished, self._per_query = candidates, per_query

@@ -45,7 +45,7 @@ _UNITS = {
 }
 # What may stand around a listed name without making it another model: a region or vendor, and a date or release mark.
 _PREFIX = re.compile(r"([a-z-]+[./])*")
-_SUFFIX = re.compile(r"\d{2,8}|([-@:]?(?<=[-@:])(\d{2,8}|latest|preview|exp|customtools|v\d(:\d)?))*")
+_SUFFIX = re.compile(r"(?<=-20\d\d)\d{4}|([-@:]?(?<=[-@:])(\d{2,8}|latest|preview|exp|customtools|v\d(:\d)?))*")
 
 
 class Table:
@@ -85,6 +85,7 @@ class Table:
                 yield named, rest
         else:
             yield from ((p, model) for p in self.providers if p.model_match and p.model_match.is_match(model))
+            yield from ((p, model) for p in self.providers if p.id == "openai")  # Its pattern misses the embeddings.
 
 
 def _names_exactly(clause: Any, name: str) -> bool:
@@ -112,7 +113,7 @@ def _tariff(info: types.ModelInfo, moment: datetime, source: str) -> Tariff:
         ):
             for name in variant.when.values():
                 variants[name] = _steps(_listed(info.get_prices(moment, variant.when)), info.id)
-    if "fast" in variants:
+    if "fast" in variants and "claude" not in info.id:
         variants.setdefault("priority", variants["fast"])  # OpenAI reports the first as the second.
     variants.pop("default", None)
     return Tariff(

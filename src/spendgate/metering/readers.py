@@ -3,12 +3,12 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
 
-from spendgate.budgets.records import ASSUMED, Outcome
+from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.errors import SpendgateError
 from spendgate.metering.bodies import Json, as_object, as_objects
 from spendgate.metering.framing import Framing
@@ -18,15 +18,17 @@ from spendgate.metering.tariffs import Usage
 MAX_REPORTED_TOKENS = 10**10
 HIDDEN = -1
 
-_STREAMED_TEXT = re.compile(
-    rb'"(?:content|text|delta|thinking|reasoning_content|arguments|partial_json)": ?"((?:[^"\\]++|\\.)++)"'
-)
+
+def text_after(lead: bytes) -> re.Pattern[bytes]:
+    """Finds the string that follows `lead`, once in a line: some servers repeat it under other names."""
+    return re.compile(lead + rb'": ?"((?:[^"\\\n]++|\\.)++)".*')
 
 
 class Tally(ABC):
     """What one dialect has learnt from a reply so far."""
 
     MARKERS: ClassVar[tuple[bytes, ...]] = ()  # An event that holds none of these is relayed unparsed.
+    TEXT: ClassVar[re.Pattern[bytes]]  # What the model writes, in a stream.
 
     complete = False  # The usage is final.
     rejected = False  # The provider turned the call down after its 200.
@@ -115,14 +117,16 @@ class StreamReader:
         use_tools: Callable[[int], None],
         framing: Framing,
         error_event: Callable[[str], bytes],
-        held_output: int | None,
+        held: Sequence[Line] | None,
     ) -> None:
         self.overrun = False
         self.refusal: SpendgateError | None = None
         self.outcome = ASSUMED
         self._tally, self._settle, self._use_tools = tally, settle, use_tools
         self._framing, self._error_event = framing, error_event
-        self._gauge = None if held_output is None else _Gauge(held_output)
+        self._held = held or ()
+        self._held_output = sum(line.output_tokens for line in self._held)
+        self._gauge = _Gauge(self._held_output, tally.TEXT) if held else None
         self._ended = False  # The client has had our error, and gets nothing more.
 
     def feed(self, chunk: bytes) -> bytes:
@@ -133,16 +137,20 @@ class StreamReader:
             return self._cut() if len(self._framing.pending) > MAX_BODY_BYTES else b""
         ready = self._relay(block)
         gauge, tally = self._gauge, self._tally
-        if gauge and not tally.complete and (gauge.passed(block) or tally.running_output() > gauge.held):
+        if gauge and not tally.complete and (gauge.passed(block) or tally.running_output() > self._held_output):
             return ready + self._cut()
         return ready
 
     def finish(self) -> bytes:
         rest = b"" if self.overrun else self._relay(bytes(self._framing.pending))
         self._framing.pending.clear()
-        if self._gauge and self._tally.running_output() > self._gauge.held:
-            self._tally.complete = True  # What was reported is already more than the hold allowed for.
         self.outcome = self._settle()
+        if self.overrun and self._tally.running_output() > self._held_output:
+            # The bill is at least what was reported so far, which may already be more than the hold.
+            self._tally.complete = True
+            so_far = self._settle()
+            if sum(line.nano_usd for line in so_far.lines) > sum(line.nano_usd for line in self._held):
+                self.outcome = so_far
         return rest
 
     def _relay(self, block: bytes) -> bytes:
@@ -189,9 +197,10 @@ class StreamReader:
 class _Gauge:
     """A low estimate of the tokens streamed, for servers that ignore the limit and report nothing until the end."""
 
-    def __init__(self, held: int) -> None:
-        self.held = held
-        self._left = held
+    def __init__(self, held: int, text: re.Pattern[bytes]) -> None:
+        self._text = text
+        # Summaries of reasoning are streamed but not billed, and a reply that kept to its limit must never be cut.
+        self._allowed = self._left = held + held // 20 + 16
         self._unread: list[bytes] = []
         self._unread_bytes = self._words = self._pieces = self._text_bytes = 0
         self._in_word = False
@@ -201,9 +210,7 @@ class _Gauge:
         self._unread_bytes += len(block)
         if self._unread_bytes <= min(2 * self._left, 1 << 20):  # A word and its space take two bytes.
             return False
-        # The events of Responses that end in `.done` repeat the text of their deltas.
-        lines = b"".join(self._unread).splitlines()
-        pieces = _STREAMED_TEXT.findall(b"\n".join([line for line in lines if not _repeats(line)]))
+        pieces = self._text.findall(b"".join(self._unread))
         self._unread, self._unread_bytes = [], 0
         if text := b"".join(pieces):
             self._words += len(text.split()) - (self._in_word and not text[:1].isspace())
@@ -211,9 +218,5 @@ class _Gauge:
             self._pieces += len(pieces)
             self._text_bytes += len(text)
         # A word is at least a token. So is an event, unless a proxy has cut the text finer than tokens are.
-        self._left = self.held - max(self._words, min(self._pieces, self._text_bytes // 4))
+        self._left = self._allowed - max(self._words, min(self._pieces, self._text_bytes // 4))
         return self._left < 0
-
-
-def _repeats(line: bytes) -> bool:
-    return b'"response.' in line and b'.delta"' not in line

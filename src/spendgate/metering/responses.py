@@ -5,7 +5,7 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
 from spendgate.metering.media import Findings
 from spendgate.metering.openai import OpenAICall, OpenAITally
-from spendgate.metering.readers import Tally, tokens
+from spendgate.metering.readers import Tally, text_after, tokens
 from spendgate.metering.tariffs import Usage
 
 LEAST_OUTPUT_TOKENS = 16
@@ -115,7 +115,9 @@ class ResponsesCall(OpenAICall):
         if kind in ("reasoning", "compaction"):
             if not node.get("encrypted_content") and node.get("id"):
                 found.unseen = "stored reasoning"
-        elif kind in ("item_reference", "web_search_call", "file_search_call", "image_generation_call") or (
+        elif kind == "web_search_call":
+            found.extra_tokens += SEARCH_RESULT_TOKENS  # The provider may put its results back.
+        elif kind in ("item_reference", "file_search_call", "image_generation_call") or (
             not kind and "id" in node and "role" not in node
         ):
             found.unseen = "a stored item"
@@ -163,6 +165,7 @@ class CompactCall(ResponsesCall):
 
 class _ResponsesTally(OpenAITally):
     MARKERS = (b"response.output_item.", b'"response":', b'"error"')
+    TEXT = text_after(b'"delta')
 
     def __init__(self, call: ResponsesCall, search_nano: int) -> None:
         super().__init__(call)
