@@ -1,0 +1,1 @@
+"""spendgate beside its peers, on the same work in one run. `python -m benchmarks --help` lists the sections."""

@@ -1,0 +1,80 @@
+"""Runs the benchmarks and prints them as Markdown."""
+
+import argparse
+import os
+import platform
+import re
+import subprocess
+import sys
+from datetime import date
+from pathlib import Path
+
+from benchmarks.lab import ROOT, Lab
+from benchmarks.peers.installs import install
+from benchmarks.sections import gateway, harness, ledger, overspend, service
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+SECTIONS = {
+    "overspend": (overspend.overspend, ["litellm", "hardcap", "pydantic-ai"]),
+    "latency": (gateway.latency, ["litellm", "hardcap"]),
+    "throughput": (service.throughput, ["litellm", "hardcap"]),
+    "launch": (gateway.launch, ["litellm", "hardcap"]),
+    "endurance": (gateway.endurance, []),
+    "streams": (gateway.streams, []),
+    "ledger": (ledger.ledger, ["remark"]),
+    "harness": (harness.harness, ["pydantic-ai"]),
+    "stores": (service.stores, []),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Measure spendgate beside its peers.")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"by default all: {', '.join(SECTIONS)}")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--quick", action="store_true", help="only see that each section works; its figures mean little")
+    mode.add_argument("--write", action="store_true", help="put the tables into docs/benchmarks.md")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    names = args.sections or list(SECTIONS)
+    if unknown := [name for name in names if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if not args.isolated:
+        for peer in sorted({peer for name in names for peer in SECTIONS[name][1]}):
+            install(peer)
+        _isolate()
+    complete = True
+    for name in names:
+        with Lab(args.quick) as lab:
+            tables = lab.attempt("This section", SECTIONS[name][0])
+        text = "\n\n".join([*(tables or []), *dict.fromkeys(lab.notes), _machine()])
+        print(f"## {name}\n\n{text}\n", flush=True)
+        complete = complete and not lab.notes
+        if args.write and tables:
+            _write(name, text)
+    return 0 if complete else 1
+
+
+def _isolate() -> None:
+    """Start again in a network namespace that has only loopback, so that no peer can reach out."""
+    user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
+    inside = ["unshare", "--net", *user, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run(["env", *inside, "true"], capture_output=True).returncode:
+        print("This system allows no network namespace. Every upstream is still on loopback.", file=sys.stderr)
+    else:
+        os.execvp("unshare", [*inside, sys.executable, "-m", "benchmarks", "--isolated", *sys.argv[1:]])
+
+
+def _machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else platform.machine()}"
+    return f"Measured on {date.today()}: {cores}, {platform.system()}, Python {platform.python_version()}."
+
+
+def _write(name: str, text: str) -> None:
+    start, end = f"<!--bench:{name}-->", f"<!--/bench:{name}-->"
+    before, rest = PAGE.read_text().split(start)
+    PAGE.write_text(f"{before}{start}\n\n{text}\n\n{end}{rest.split(end)[1]}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Each section is a function from a Lab to Markdown tables."""
