@@ -27,7 +27,7 @@ def open_exchange(
     except BudgetExceeded as error:
         scope.report(error)
         raise
-    return call and Exchange(scope, call, request.base_url, alone, arrival)
+    return Exchange(scope, call, request.base_url, alone, arrival) if call else None
 
 
 class Exchange:

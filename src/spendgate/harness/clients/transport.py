@@ -1,7 +1,7 @@
 """HTTP clients that hold every request against a budget before their inner client sends it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -57,7 +57,8 @@ class Binding(NamedTuple):
         except SpendgateError as error:
             if self.sdk_error is None or isinstance(error, self.sdk_error):
                 raise
-            raise _through_sdk(type(error), self.sdk_error)(error.message, error.details) from None
+            bases: tuple[type, type] = (type(error), self.sdk_error)
+            raise _through_sdk(*bases)(error.message, error.details) from None
 
 
 class MeteredClient(httpx2.Client):
@@ -74,7 +75,8 @@ class MeteredClient(httpx2.Client):
         inner = self.inner
         while isinstance(inner, MeteredClient) and inner.binding.scope() in scope.chain:
             inner = inner.inner  # Instrumented twice: a budget is charged once.
-        send = partial(inner.send, **options | {"follow_redirects": False})
+        options["follow_redirects"] = False
+        send: Callable[..., httpx2.Response] = partial(inner.send, **options)
         with self.binding.guard(scope):
             exchange = self.binding.open(scope, request)
             if exchange is None:
@@ -113,7 +115,8 @@ class AsyncMeteredClient(httpx2.AsyncClient):
         inner = self.inner
         while isinstance(inner, AsyncMeteredClient) and inner.binding.scope() in scope.chain:
             inner = inner.inner
-        send = partial(inner.send, **options | {"follow_redirects": False})
+        options["follow_redirects"] = False
+        send: Callable[..., Awaitable[httpx2.Response]] = partial(inner.send, **options)
         with self.binding.guard(scope):
             exchange = self.binding.open(scope, request)
             if exchange is None:
@@ -184,5 +187,5 @@ def _response(request: httpx2.Request, reply: httpx2.Response, **body: Any) -> h
 
 
 @cache
-def _through_sdk(ours: type[SpendgateError], theirs: type[Exception]) -> type[SpendgateError]:
-    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
+def _through_sdk(*bases: type) -> type[SpendgateError]:
+    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
