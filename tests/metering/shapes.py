@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 KEYS = """type text content source url data image_url input_audio cache_control ttl tools max_uses max_tokens model name
-thinking budget_tokens fallbacks thread edits trigger parts inlineData mime_type generationConfig max_output_tokens usage
+thinking budget_tokens fallbacks thread edits trigger parts inlineData generationConfig max_output_tokens usage
 error cost iterations input_tokens output_tokens choices delta tool_calls index id item output response candidates"""
 WORDS = "text image document base64 url tool_use message fallback_message error web_search_20250305 gpt-4o compact 1h"
 

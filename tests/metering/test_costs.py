@@ -51,7 +51,8 @@ def test_row_output_limit():
     both = opened("chat", max_tokens=100, max_completion_tokens=9000)
     assert both.demand.requested == 9000
     assert (sent(both, 2000)["max_tokens"], sent(both, 2000)["max_completion_tokens"]) == (100, 2000)
-    assert opened("responses", max_output_tokens=9000).demand.minimum == 16
+    assert opened("responses", model="gpt-4o", max_output_tokens=9000).demand.minimum == 16
+    assert opened("chat", model="gpt-5.5").demand.minimum == 128
     assert sent(opened("messages", max_tokens=0), 0)["max_tokens"] == 0
 
 
@@ -389,6 +390,9 @@ def test_row_costs_that_the_upstream_reports():
     call = opened("chat", model="openai/gpt-4o", base_url="https://openrouter.ai/api/v1")
     lines = charged(call, chat_usage(10, 1000, cost=0.01172925))
     assert cost(lines) == nano("0.01172925") and within_hold(call, lines, 1000)
+    resold = opened("messages", model="anthropic/claude-sonnet-4-5")
+    lines = charged(resold, usage(10, 1000, cost=0.0175))
+    assert cost(lines) == nano("0.0175") and within_hold(resold, lines, 1000)
     own_key = chat_usage(10, 1000, cost=0.0005, is_byok=True, cost_details={"upstream_inference_cost": 0.01})
     assert cost(charged(call, own_key)) == nano("0.0105")
     for header, expected in (("2.5e-05", "0.000025"), ("0", "0.010025"), ("nan", "0.010025")):

@@ -150,7 +150,7 @@ def test_a_reply_that_only_lenient_parsers_read_is_still_metered():
 @pytest.mark.parametrize("chunk_tokens", [1, 50])
 @pytest.mark.parametrize("dialect", ["chat", "responses"])
 def test_a_stream_that_stops_at_its_limit_is_not_cut(dialect, chunk_tokens, text):
-    call, answer, bill = exchange(dialect, Reply(text.replace("a ", "and "), chunk_tokens=chunk_tokens), stream=True)
+    call, answer, bill = exchange(dialect, Reply(text, chunk_tokens=chunk_tokens), stream=True)
     reader, _ = read(call, *answer.chunks, headers=EVENTS, limit=1000)
     assert not reader.overrun and reader.outcome.hit_limit and cost(reader.outcome.lines) == bill
 

@@ -7,7 +7,15 @@ from spendgate.errors import BadRequest
 from spendgate.metering import bodies
 from spendgate.metering.anthropic_usage import GEO_PERCENT, MessagesTally
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text, decode, encode
-from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
+from spendgate.metering.bounds import (
+    ROUTER_PERCENT,
+    SEARCH_RESULT_TOKENS,
+    Leg,
+    ServerTool,
+    Work,
+    allowed_uses,
+    tool_loop,
+)
 from spendgate.metering.call import Call, lowered_budget
 from spendgate.metering.media import LONG_CACHE, SHORT_CACHE, Findings
 from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
@@ -131,7 +139,7 @@ class MessagesCall(Call):
             if source := node.get("source"):
                 self._scan_source(node.get("type"), as_object(source), found)
             kind = node.get("type")
-            if kind == "text":
+            if kind in ("text", "tool_use", "thinking"):
                 continue
             if kind == "tool_reference":
                 found.extra_tokens += self._deferred.get(as_text(node.get("tool_name") or node.get("name")), 0)
@@ -197,6 +205,8 @@ class MessagesCall(Call):
     def _regional_leg(self, model: str, work: Work, speed: str) -> Leg:
         # Where the request names no region, the workspace may.
         self._hold_percent = GEO_PERCENT if self._geo != "global" and traits(model).regional else 100
+        if "/" in model or "openrouter.ai" in self._request.base_url:
+            self._hold_percent = ROUTER_PERCENT
         own = model == self.model and speed == self._variant
         return self._leg(model, self._tariff if own else self._priced(model, speed), work, speed)
 

@@ -2,14 +2,14 @@
 
 from spendgate.metering.bodies import MAX_NAME_LENGTH, Json, as_object, as_objects, as_text
 from spendgate.metering.models import traits
-from spendgate.metering.readers import Tally, text_after, tokens
+from spendgate.metering.readers import Tally, markers, text_after, tokens
 from spendgate.metering.tariffs import STANDARD, Usage
 
 GEO_PERCENT = 110
 
 
 class MessagesTally(Tally):
-    MARKERS = (b"message_", b"block_start", b'"error"')
+    MARKERS = markers(b"message_", b"block_start", b'error"')
     TEXT = text_after(rb'_delta", ?"(?:text|thinking|partial_json)')
 
     def __init__(self, model: str, geo: str, *, caches_long: bool) -> None:
@@ -55,6 +55,7 @@ class MessagesTally(Tally):
         self._declined = reason == "refusal"
 
     def usages(self) -> list[Usage]:
+        self.note_cost(self._usage)
         steps = as_objects(self._usage.get("iterations"))
         answers = [step for step in steps if step.get("type") in ("message", "fallback_message")]
         # Compaction and advisors are not in the totals.

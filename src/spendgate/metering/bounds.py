@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spendgate.budgets.records import Line, Rates
 
 SEARCH_RESULT_TOKENS = 32_000  # A margin: no provider documents a ceiling on what one search adds.
+ROUTER_PERCENT = 125  # A margin: a router bills the rate of the host that it picks, which can be above the list price.
 DEFAULT_TOOL_USES = 10
 MAX_TOOL_USES = 100
 

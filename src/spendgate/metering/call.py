@@ -22,7 +22,7 @@ from spendgate.metering.labels import label_from
 from spendgate.metering.media import LONG_CACHE, NO_CACHE, Findings
 from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
 from spendgate.metering.prices import MAX_OUTPUT_TOKENS, PriceBook
-from spendgate.metering.readers import StreamReader, Tally, WholeReader, tokens
+from spendgate.metering.readers import MAX_REPORTED_USD, StreamReader, Tally, WholeReader, tokens
 from spendgate.metering.recent import Recent
 from spendgate.metering.refusals import stream_error
 from spendgate.metering.tariffs import STANDARD, Tariff, at_reported_cost
@@ -32,7 +32,6 @@ JOIN_TOKENS = 32
 COUNT_MARGIN_PERCENT = 2
 MEDIA_COUNT_MARGIN_PERCENT = 10
 NO_COUNT_SECONDS = 600
-MAX_REPORTED_USD = 10**6
 
 _CASELESS = frozenset(
     ("model", "messages", "input", "n", "stream", "tools", "max_tokens", "max_completion_tokens", "max_output_tokens")

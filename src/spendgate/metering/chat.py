@@ -6,7 +6,7 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds import Work
 from spendgate.metering.call import lowered_budget
 from spendgate.metering.openai import OpenAICall, OpenAITally
-from spendgate.metering.readers import HIDDEN, Tally, text_after
+from spendgate.metering.readers import HIDDEN, Tally, markers, text_after
 from spendgate.metering.tariffs import Usage
 
 MAX_CHOICES = 1024
@@ -47,7 +47,7 @@ class ChatCall(OpenAICall):
         self._limits = {name: limit for name in _LIMITS if (limit := bodies.whole_number(fields, name))}
         self._own_limit = max(self._limits.values(), default=None)  # Servers differ on which of the two wins.
         self._limits |= {name: limit for name in _FOREIGN_LIMITS if (limit := bodies.whole_number(fields, name))}
-        self._minimum = bodies.whole_number(fields, "min_tokens", 0) or 1
+        self._minimum = max(self._minimum, bodies.whole_number(fields, "min_tokens", 0) or 0)
         self._budgets = []
         for name, key in _THINKING_BUDGETS:
             if type(fields.get(name)) is dict and bodies.whole_number(fields[name], key, 0):
@@ -82,7 +82,7 @@ class ChatCall(OpenAICall):
 
 
 class _ChatTally(OpenAITally):
-    MARKERS = (b'_tokens"', b'_calls"', b'_call"', b'_reason":"', b'_reason": "', b'"error"', b"[DONE]")
+    MARKERS = markers(rb'_(?:tokens"|calls?"|reason": ?")', b'error"', rb"DONE\]")
     TEXT = text_after(rb'"(?:content|reasoning_content|reasoning|arguments)')
 
     def __init__(self, call: ChatCall, choices: int, *, hides_usage: bool) -> None:

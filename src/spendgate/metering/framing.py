@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 _SSE_END = re.compile(rb"\n\r?\n|\r\r")
+_LF_END = re.compile(rb"\n\r?\n")  # The same where no line ends in a bare CR, and far quicker to find.
 _JSON_MARK = re.compile(rb'\\.|["{}]|\\\Z', re.DOTALL)
 
 
@@ -43,9 +44,9 @@ class ServerSentEvents:
         return block
 
     def events(self, block: bytes) -> Iterator[bytes]:
-        start = 0
+        start, ends = 0, _LF_END if block.find(b"\r\r") < 0 else _SSE_END
         while start < len(block):
-            gap = _SSE_END.search(block, start)
+            gap = ends.search(block, start)
             end = gap.end() if gap else len(block)
             yield block[start:end]
             start = end

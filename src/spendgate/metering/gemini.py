@@ -10,7 +10,7 @@ from spendgate.metering.bounds import Leg, Work
 from spendgate.metering.call import Call, lowered_budget
 from spendgate.metering.framing import Framing, JsonArray, ServerSentEvents
 from spendgate.metering.media import Findings
-from spendgate.metering.readers import Tally, text_after, tokens
+from spendgate.metering.readers import Tally, markers, text_after, tokens
 from spendgate.metering.tariffs import STANDARD, Usage
 
 MAX_CANDIDATES = 1024
@@ -90,6 +90,9 @@ class GeminiCall(Call):
         for node in as_objects(turns):
             if len(node) == 1 and "text" in node:
                 continue
+            if len(node) == 2 and "role" in node and "parts" in node:
+                self._scan(node["parts"], found)
+                continue
             part = _camel(node)
             for name in ("inlineData", "fileData"):
                 for blob in as_objects(part.get(name)):
@@ -147,7 +150,7 @@ class GeminiCall(Call):
 
 
 class _GeminiTally(Tally):
-    MARKERS = (b"{",)  # Every chunk carries running totals.
+    MARKERS = markers(b"{")  # Every chunk carries running totals.
     TEXT = text_after(b'"text')
 
     def __init__(self, candidates: int, *, per_query: bool) -> None:

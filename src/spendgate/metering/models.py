@@ -53,6 +53,7 @@ class Traits(NamedTuple):
     name: str  # Without prefix or date.
     size: Size | None
     openai: bool  # Served by OpenAI itself, whatever stands between.
+    reasons: bool  # One of OpenAI's reasoning models.
     regional: bool  # Costs a tenth more when it is pinned to a region.
 
 
@@ -64,5 +65,6 @@ def traits(model: str) -> Traits:
         name,
         _SNAPSHOT_SIZES.get(bare) or next(listed, None),
         openai=bool(re.match(r"(chat)?gpt-(?!oss)|o[134]($|-)|codex-", name)),
+        reasons=bool(re.match(r"gpt-[5-9]|o[134]($|-)", name)),
         regional=bool(re.match(r"gpt-(5\.[4-9]|[6-9])|claude-[a-z]+-(4[-.][6-9]|[5-9])", name)),
     )

@@ -9,7 +9,7 @@ import msgspec
 
 from spendgate.metering import bodies
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
-from spendgate.metering.bounds import Leg, Work
+from spendgate.metering.bounds import ROUTER_PERCENT, Leg, Work
 from spendgate.metering.call import Call
 from spendgate.metering.media import AUDIO_BASE64_PER_TOKEN, LONG_CACHE, SHORT_CACHE, Findings
 from spendgate.metering.models import traits
@@ -17,8 +17,8 @@ from spendgate.metering.readers import Tally, tokens
 from spendgate.metering.tariffs import ANY_VARIANT, STANDARD, Usage
 
 REGION_PERCENT = 110
-ROUTER_PERCENT = 125  # A router bills the rate of whichever host it picks, which can be above the list price.
 MAX_FALLBACKS = 16
+LEAST_REASONING_TOKENS = 128  # A reasoning model may answer a smaller limit with a 400.
 
 _TIERS = {"default": STANDARD, "standard": STANDARD, "on_demand": STANDARD, "auto": ANY_VARIANT}
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
@@ -51,6 +51,8 @@ class OpenAICall(Call):
         self._is_openai = host.openai or self._traits.openai
         self.percent = REGION_PERCENT if host.regional and self._traits.regional else 100
         self._hold_percent = ROUTER_PERCENT if host.router or "/" in self.model else self.percent
+        if self._traits.reasons:
+            self._minimum = LEAST_REASONING_TOKENS
         self.streamed = bodies.flag(fields, "stream")
         for name in _UNBOUNDED_FIELDS.intersection(fields):
             if fields[name] not in (None, [], ""):
@@ -115,13 +117,14 @@ class OpenAICall(Call):
 
     def _scan(self, turns: Any, found: Findings) -> None:
         for node in as_objects(turns):
+            if len(node) == 2 and type(node.get("content")) is str and "role" in node:
+                continue  # Most messages are plain text.
             if mark := node.get("cache_control") or node.get("prompt_cache_breakpoint"):
                 found.cache_mark(mark)
             kind = node.get("type")
             if kind in _TEXT_BLOCKS and "role" not in node:
                 continue
-            if len(node) > 2 or "role" not in node or "content" not in node:
-                self._scan_node(as_text(kind), node, found)
+            self._scan_node(as_text(kind), node, found)
             for content in (node.get("content"), node.get("output")):
                 if type(content) in (list, dict):
                     self._scan(content, found)
@@ -174,10 +177,7 @@ class OpenAITally(Tally):
         self._model = reply.get("model") or self._model
         if usage := as_object(reply.get("usage")):
             self._usage = usage
-            cost, upstream = usage.get("cost"), as_object(usage.get("cost_details")).get("upstream_inference_cost")
-            if isinstance(cost, int | float):
-                # With the user's own key, a router's cost is only its fee.
-                self.reported_cost = cost + upstream if usage.get("is_byok") and type(upstream) is float else cost
+            self.note_cost(usage)
 
     def _read_usage(self, input_name: str, output_name: str, *, generates: bool = True) -> Usage:
         usage, call = self._usage, self._call

@@ -220,8 +220,11 @@ def update(url: str | None = None) -> int:
         if all([_tariff(info, datetime.now(UTC), url).unpriced for info in models]):  # noqa: C419 - Try every entry.
             raise ValueError("it prices no model")
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         raise UsageError(f"cannot update prices from {url}: {error}. The prices in force are unchanged") from None
     return len(models)

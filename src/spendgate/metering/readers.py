@@ -16,7 +16,13 @@ from spendgate.metering.interface import MAX_BODY_BYTES
 from spendgate.metering.tariffs import Usage
 
 MAX_REPORTED_TOKENS = 10**10
+MAX_REPORTED_USD = 10**6
 HIDDEN = -1
+
+
+def markers(*patterns: bytes) -> tuple[re.Pattern[bytes], ...]:
+    """Kept apart because a pattern that starts with fixed bytes is found several times faster than a choice."""
+    return tuple(map(re.compile, patterns))
 
 
 def text_after(lead: bytes) -> re.Pattern[bytes]:
@@ -27,7 +33,7 @@ def text_after(lead: bytes) -> re.Pattern[bytes]:
 class Tally(ABC):
     """What one dialect has learnt from a reply so far."""
 
-    MARKERS: ClassVar[tuple[bytes, ...]] = ()  # An event that holds none of these is relayed unparsed.
+    MARKERS: ClassVar[tuple[re.Pattern[bytes], ...]] = ()  # An event that matches none is relayed unparsed.
     TEXT: ClassVar[re.Pattern[bytes]]  # What the model writes, in a stream.
 
     complete = False  # The usage is final.
@@ -41,6 +47,12 @@ class Tally(ABC):
             return msgspec.json.decode(payload)
         except ValueError:
             return json.loads(payload.decode(errors="replace"))  # As lenient as clients are: NaN, half an emoji.
+
+    def note_cost(self, usage: Json) -> None:
+        """Keep the cost that a router reports. With the user's own key, its `cost` is only its fee."""
+        cost, upstream = usage.get("cost"), as_object(usage.get("cost_details")).get("upstream_inference_cost")
+        if isinstance(cost, int | float) and abs(cost) <= MAX_REPORTED_USD:
+            self.reported_cost = cost + upstream if usage.get("is_byok") and type(upstream) is float else cost
 
     @abstractmethod
     def whole(self, reply: Json) -> int:
@@ -160,7 +172,7 @@ class StreamReader:
 
     def _marked(self, text: bytes) -> bool:
         for marker in self._tally.MARKERS:  # noqa: SIM110 - This runs for every chunk, and `any` doubles its time.
-            if marker in text:
+            if marker.search(text):
                 return True
         return False
 
@@ -208,7 +220,7 @@ class _Gauge:
     def passed(self, block: bytes) -> bool:
         self._unread.append(block)
         self._unread_bytes += len(block)
-        if self._unread_bytes <= min(2 * self._left, 1 << 20):  # A word and its space take two bytes.
+        if self._unread_bytes <= min(4 * self._left, 1 << 20):  # Too few bytes to use up what is left.
             return False
         pieces = self._text.findall(b"".join(self._unread))
         self._unread, self._unread_bytes = [], 0
@@ -217,6 +229,6 @@ class _Gauge:
             self._in_word = not text[-1:].isspace()
             self._pieces += len(pieces)
             self._text_bytes += len(text)
-        # A word is at least a token. So is an event, unless a proxy has cut the text finer than tokens are.
-        self._left = self._allowed - max(self._words, min(self._pieces, self._text_bytes // 4))
+        # A word or an event is at least a token, unless it is very short: some proxies stream letter by letter.
+        self._left = self._allowed - min(max(self._words, self._pieces), self._text_bytes // 4)
         return self._left < 0

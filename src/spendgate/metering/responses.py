@@ -5,7 +5,7 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
 from spendgate.metering.media import Findings
 from spendgate.metering.openai import OpenAICall, OpenAITally
-from spendgate.metering.readers import Tally, text_after, tokens
+from spendgate.metering.readers import Tally, markers, text_after, tokens
 from spendgate.metering.tariffs import Usage
 
 LEAST_OUTPUT_TOKENS = 16
@@ -164,7 +164,7 @@ class CompactCall(ResponsesCall):
 
 
 class _ResponsesTally(OpenAITally):
-    MARKERS = (b"response.output_item.", b'"response":', b'"error"')
+    MARKERS = markers(rb"response\.(?:output_item|completed|incomplete|failed|done)", b'error"(?!: ?null)')
     TEXT = text_after(b'"delta')
 
     def __init__(self, call: ResponsesCall, search_nano: int) -> None:
