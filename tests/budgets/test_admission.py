@@ -56,7 +56,8 @@ def test_a_call_without_a_price_is_refused_only_under_a_dollar_limit():
 sizes = st.integers(0, 200_000)
 amounts = st.builds(Amount, sizes, sizes, st.integers(0, 3), st.integers(0, 3))
 caps = st.tuples(*[st.none() | st.integers(0, 10**6)] * 2, *[st.none() | st.integers(0, 9)] * 2)
-demands = st.builds(Demand, sizes, sizes, st.integers(0, 10**8), sizes, st.integers(1, 8), st.integers(1, 2000))
+lines = st.tuples(sizes, sizes, st.integers(0, 10**8), sizes, st.integers(1, 8), st.integers(1, 2000))
+demands = lines.map(lambda fields: Demand(*fields))
 
 
 @given(st.lists(st.builds(Balance, st.just("b"), caps, amounts, amounts), max_size=3), demands, st.booleans())

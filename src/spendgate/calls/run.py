@@ -67,8 +67,6 @@ class Run(Scope):
 
     def breached(self, error: BudgetExceeded) -> None:
         self.stopped = self.breach = error
-        if self.on_change:
-            self.on_change(None)
 
     def fault(self) -> SpendgateError | None:
         if self.scribe and (failure := self.scribe.failure):

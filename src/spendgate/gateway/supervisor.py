@@ -73,8 +73,6 @@ class Supervisor:
             self._refused()
             return
         self._refusals = 0
-        if self._run.breach and not os.isatty(0):
-            self._child.end()
         if not self._warned:
             self._warn()
 
