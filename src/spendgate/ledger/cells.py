@@ -1,10 +1,17 @@
-"""Untrusted text into a table cell and back, and the columns that spendgate knows."""
+"""Untrusted text into a table cell and back, and the names that spendgate knows in a ledger."""
 
 import re
+from collections.abc import Sequence
 
 TOKEN_COLUMNS = ("InputTok", "CacheWriteTok", "CacheReadTok", "OutputTok")  # In the order of `Rates`.
 RATE_COLUMNS = ("InCostPerM", "CacheWritePerM", "CacheReadPerM", "OutCostPerM")
 TEXT_COLUMNS = ("Step", "Time", "Label", "Model", "Note")
+CALL_COLUMNS = (*TEXT_COLUMNS, *TOKEN_COLUMNS, *RATE_COLUMNS, "Fee", "ModelCalls", "ToolCalls", "Cost")
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
+
+# For each field of `Amount`: its total in sheet `calls`, and its cap in sheet `rates`.
+TOTALS = ("spent", "tokens", "model_calls", "tool_calls")
+CAPS = ("budget", "max_tokens", "max_model_calls", "max_tool_calls")
 
 _GUARD = "<!---->"
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\\": "&#92;"}
@@ -37,5 +44,5 @@ def unescape(cell: str) -> str:
     return one_line(decode_entities(re.sub(r"\\([!-/:-@\[-`{-~])", r"\1", cell.removeprefix(_GUARD))))
 
 
-def table_row(cells: "list[str] | tuple[str, ...]") -> str:
+def table_row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"

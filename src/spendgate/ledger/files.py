@@ -10,7 +10,7 @@ from spendgate.errors import LedgerError
 
 StrPath = str | os.PathLike[str]
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 128 * 2**20
 
 _claims: set["Claim"] = set()
 
@@ -131,11 +131,17 @@ def claim(path: StrPath) -> Claim:
 
 
 @contextmanager
-def writing(path: StrPath) -> Iterator[None]:
-    """One read-and-replace. It waits for others of its kind, and refuses a ledger that a live run owns."""
-    with _turn(path):
-        Claim(os.path.abspath(path)).release()
-        yield
+def writing(path: StrPath) -> Iterator[str]:
+    """One read-and-replace of the real path that this yields.
+
+    It waits for others of its kind, and refuses a ledger that a live run owns.
+    """
+    place = os.path.realpath(path)
+    with _turn(place):
+        Claim(place).release()
+        if os.path.exists(place) and not os.access(place, os.W_OK):
+            raise LedgerError(f"cannot write {path}: it is read-only")
+        yield place
 
 
 @contextmanager

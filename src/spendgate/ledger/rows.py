@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from spendgate.budgets.money import usd_text
-from spendgate.budgets.records import Entry, Line, Rates
-from spendgate.ledger.cells import RATE_COLUMNS, TOKEN_COLUMNS, as_word, escape
+from spendgate.budgets.records import Entry, Line, Rates, State
+from spendgate.ledger.cells import RATE_COLUMNS, TIME_FORMAT, TOKEN_COLUMNS, as_word, escape
 
 Row = dict[str, str]
 """Cells by header, as they stand in the file."""
 
 MAX_NAME_CHARS = 200
-TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
-_STATE_NOTES = {"assumed": "charged its whole hold", "rejected": "rejected", "unsent": "unsent"}
-_CACHE_PARTS = ((1, "cache write"), (2, "cache read"))
+STATE_NOTES: dict[State, str] = {"assumed": "charged its whole hold", "rejected": "rejected", "unsent": "unsent"}
+CACHE_PARTS = ((1, "cache write"), (2, "cache read"))
+FEE_PART = "fee as one token"
 
 
 def time_text(seconds: float) -> str:
@@ -28,7 +28,7 @@ def notes(entry: Entry) -> list[str]:
         entry.breach and "breach",
         entry.lowered_to is not None and f"lowered to {entry.lowered_to}",
         entry.cut and "cut",
-        _STATE_NOTES.get(entry.state),
+        STATE_NOTES.get(entry.state),
         entry.unpriced and "unpriced",
     ]
     return [note for note in found if note]
@@ -41,27 +41,43 @@ class Layout:
         self._headers = frozenset(headers)
         self._read = frozenset(read)
         self._missing = [
-            (kind, part)
-            for kind, part in _CACHE_PARTS
-            if not {TOKEN_COLUMNS[kind], RATE_COLUMNS[kind]} <= self._headers
+            (kind, part) for kind, part in CACHE_PARTS if not {TOKEN_COLUMNS[kind], RATE_COLUMNS[kind]} <= self._headers
         ]
 
     def rows(self, entry: Entry) -> list[Row]:
-        rows = []
+        rows: list[Row] = []
         remarks = notes(entry)
         for line in entry.lines:
             for part, piece in self._pieces(line):
                 rows.append(self._row(entry, piece, [part] if part else remarks, first=not rows))
         return rows
 
+    def worst_case(self, entry: Entry) -> Row:
+        """The call as one row that costs no less than it does, so that a limit on a row bounds the whole call."""
+        counts, rates = [0] * 4, list(entry.lines[0].rates)
+        missing = dict(self._missing)
+        for line in entry.lines:
+            for kind, (tokens, rate) in enumerate(zip(line[2:6], line.rates, strict=True)):
+                if tokens:
+                    column = 0 if kind in missing else kind
+                    counts[column] += tokens
+                    rates[column] = max(rates[column], rate)
+        fee_nano = sum(line.fee_nano for line in entry.lines)
+        if fee_nano > 0 and "Fee" not in self._headers:
+            counts[0] += 1
+            rates[0] -= -fee_nano * 1_000_000 // counts[0]
+        fresh, written, read, output = counts
+        line = Line(entry.lines[0].model, Rates._make(rates), fresh, written, read, output, fee_nano)
+        return self._row(entry, line, notes(entry), first=True)
+
     def _pieces(self, line: Line) -> Iterator[tuple[str, Line]]:
         """The line, then a row of plain input for each rate that has no columns, so that the Cost rule stays true."""
         extras = []
         for kind, part in self._missing:
-            if tokens := (line.cache_write_tokens, line.cache_read_tokens)[kind - 1]:
+            if tokens := line[2:6][kind]:
                 extras.append((part, Line(line.model, Rates(input=line.rates[kind]), tokens)))
         if line.fee_nano and "Fee" not in self._headers:
-            extras.append(("fee, as one token", Line(line.model, Rates(input=line.fee_nano * 1_000_000), 1)))
+            extras.append((FEE_PART, Line(line.model, Rates(input=line.fee_nano * 1_000_000), 1)))
         yield "", line
         yield from extras
 

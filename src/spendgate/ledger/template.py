@@ -2,32 +2,28 @@
 
 from spendgate.budgets.limits import Limits
 from spendgate.budgets.money import usd_text
-from spendgate.ledger.cells import RATE_COLUMNS, TOKEN_COLUMNS, table_row
+from spendgate.ledger.cells import CALL_COLUMNS, CAPS, RATE_COLUMNS, TEXT_COLUMNS, TOKEN_COLUMNS, TOTALS, table_row
+from spendgate.ledger.marker import RUNS, marker_text
 
-FORMAT = 1
-
-CALL_COLUMNS = ("Step", "Time", "Label", "Model", "Note", *TOKEN_COLUMNS, *RATE_COLUMNS)
-CALL_COLUMNS += ("Fee", "ModelCalls", "ToolCalls", "Cost")
 CARD_COLUMNS = ("Model", "Input $/M", "Cache write $/M", "Cache read $/M", "Output $/M")
 RUN_COLUMNS = ("Run", "Started", "Caps", "Calls", "Spent", "Breaches", "Ended", "Seal")
-RUNS = "sealed_runs"
 
 _PER_MILLION = " + ".join(f"{tokens} * {rate}" for tokens, rate in zip(TOKEN_COLUMNS, RATE_COLUMNS, strict=True))
+_COST = f"Cost precision 9 = CEILING(({_PER_MILLION}) / 1000000, 0.000000001) + Fee"
+_TOTALS = (
+    "spent = SUM(Cost)",
+    "tokens precision 0 = " + " + ".join(f"SUM({name})" for name in TOKEN_COLUMNS),
+    "model_calls precision 0 = SUM(ModelCalls)",
+    "tool_calls precision 0 = SUM(ToolCalls)",
+)
+_REMAINING = "remaining = rates.budget - spent"
+_LIMITS = tuple(f"assert {total} <= rates.{cap}" for total, cap in zip(TOTALS, CAPS, strict=True))
+_BREACHES = ("breaches precision 0 = SUM(Breaches)", "assert breaches <= accepted_breaches")
 
-# For each field of `Amount`: its total in sheet `calls`, that total's rule, and its cap in sheet `rates`.
-TOTALS = ("spent", "tokens", "model_calls", "tool_calls")
-TOTAL_RULES = ("SUM(Cost)", " + ".join(f"SUM({name})" for name in TOKEN_COLUMNS), "SUM(ModelCalls)", "SUM(ToolCalls)")
-CAPS = ("budget", "max_tokens", "max_model_calls", "max_tool_calls")
-COST_RULE = f"Cost precision 9 = CEILING(({_PER_MILLION}) / 1000000, 0.000000001) + Fee"
-BREACH_ASSERT = "assert breaches <= accepted_breaches"
 
-
-def total_rule(field: int) -> str:
-    return f"{TOTALS[field]}{' precision 0' if field else ''} = {TOTAL_RULES[field]}"
-
-
-def limit_assert(field: int) -> str:
-    return f"assert {TOTALS[field]} <= rates.{CAPS[field]}"
+def standard_rules() -> list[tuple[str, str]]:
+    """Every statement but the params that a new ledger may have, with its sheet."""
+    return [("calls", rule) for rule in (_COST, *_TOTALS, _REMAINING, *_LIMITS)] + [(RUNS, rule) for rule in _BREACHES]
 
 
 def new_ledger(limits: Limits, *, sealed: bool) -> str:
@@ -36,14 +32,14 @@ def new_ledger(limits: Limits, *, sealed: bool) -> str:
         field: usd_text(cap) if field == 0 else str(cap) for field, cap in enumerate(limits.caps) if cap is not None
     }
     params = [f"param {CAPS[f]} precision {len(cap.partition('.')[2])} = default {cap}" for f, cap in caps.items()]
-    rules = [COST_RULE, "", *map(total_rule, range(4))]
+    rules = [_COST, "", *_TOTALS]
     if 0 in caps:
-        rules.append("remaining = rates.budget - spent")
+        rules.append(_REMAINING)
     if caps:
-        rules += ["", *map(limit_assert, caps)]
+        rules += ["", *(_LIMITS[field] for field in caps)]
     return _paragraphs(
         "# Spend ledger",
-        _marker(sealed),
+        marker_text(sealed=sealed),
         _summary(caps, limits.caps[0] or 0),
         "`spendgate check` on this file recomputes every figure from the rows below, and tests it against the caps.",
         *([_runs()] if sealed else []),
@@ -53,21 +49,21 @@ def new_ledger(limits: Limits, *, sealed: bool) -> str:
         _block("rates", params),
         "## Calls",
         "Each row carries its own tokens and rates. Times are UTC. Rows are never edited: a correction is a new row.",
-        _table(CALL_COLUMNS, CALL_COLUMNS[5:]),
+        _table(CALL_COLUMNS, CALL_COLUMNS[len(TEXT_COLUMNS) :]),
         _block("calls", rules),
     )
 
 
 def runs_section() -> str:
     """What the first run adds to the end of a document that it did not create."""
-    return _paragraphs(_runs(), _marker(sealed=True))
+    return _paragraphs(_runs(), marker_text(sealed=True))
 
 
 def _runs() -> str:
-    rules = ["param accepted_breaches precision 0 = default 0", "breaches precision 0 = SUM(Breaches)", BREACH_ASSERT]
+    rules = ["param accepted_breaches precision 0 = default 0", *_BREACHES]
     return _paragraphs(
         "## Runs",
-        "Each run seals the rows and rules as it left them. A breach is a call billed above the worst case held for it.",
+        "Each run seals the rows and rules as it left them. A breach is a call billed above what was held for it.",
         _table(RUN_COLUMNS, ("Calls", "Spent", "Breaches")),
         _block(RUNS, rules),
     ).rstrip()
@@ -86,10 +82,6 @@ def _summary(caps: dict[int, str], budget_nano: int) -> str:
         for field, noun in ((2, "Model calls"), (3, "Tool calls"), (1, "Tokens"))
     ]
     return "\n".join([spent, *counts])
-
-
-def _marker(sealed: bool) -> str:
-    return f"<!--spendgate:format {FORMAT}{' sealed' if sealed else ''}-->"
 
 
 def _anchor(text: str, name: str) -> str:

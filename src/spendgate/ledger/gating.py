@@ -1,0 +1,206 @@
+"""`init`, `gate` and `record`: a ledger that any harness can ask before a call, and tell after it."""
+
+import os
+import time
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import NamedTuple
+
+from spendgate.budgets.money import dollars, nano_down
+from spendgate.errors import LedgerError, UsageError
+from spendgate.ledger import files
+from spendgate.ledger.book import Book, number, split_lines
+from spendgate.ledger.cells import CALL_COLUMNS, CAPS, RATE_COLUMNS, TIME_FORMAT, TOKEN_COLUMNS, TOTALS, escape
+from spendgate.vmark import Evaluation, Fault, apply_edits, canonical
+from spendgate.vmark.values import BARE, match_number
+
+
+class Verdict(NamedTuple):
+    """True if every assert holds. `spent` and `remaining` count the row, unless `gate` refused it.
+
+    An amount is None where the document does not define it.
+    """
+
+    ok: bool
+    step: int
+    appended: bool
+    cost: Decimal | None
+    spent: Decimal | None
+    remaining: Decimal | None
+    budget: Decimal | None
+    problems: list[str]
+    message: str = ""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def init(
+    path: files.StrPath,
+    *,
+    max_usd: object = None,
+    max_tokens: object = None,
+    max_model_calls: object = None,
+    max_tool_calls: object = None,
+) -> None:
+    """Write an empty ledger with these caps."""
+    from spendgate.budgets.limits import UNLIMITED, Limits  # Not at the top, where `gate` would pay for them.
+    from spendgate.ledger.template import new_ledger
+
+    limits = Limits.parse(max_usd, max_tokens, max_model_calls, max_tool_calls)
+    if limits == UNLIMITED:
+        raise UsageError("a ledger needs a limit, such as --max-usd 2")
+    with files.writing(path) as place:
+        if files.read(place):
+            raise LedgerError(f"{path} already exists; edit its cap there, or name a new file")
+        files.replace(place, [new_ledger(limits, sealed=False).encode()])
+
+
+def gate(path: files.StrPath, row: Mapping[str, object] | None = None, *, append: bool = False) -> Verdict:
+    """Whether every assert holds with this row added; with no row, whether anything is left.
+
+    With `append`, a row that fits is added in the same atomic step.
+    """
+    if not append:
+        book = _open(path, path)
+        return _project(book, row, append=False) if row else _anything_left(book)
+    if not row:
+        raise UsageError("--append needs a row, given as COLUMN=VALUE")
+    with files.writing(path) as place:
+        book = _open(place, path, to_write=True)
+        verdict = _project(book, row, append=True)
+        if verdict:
+            _save(book, place)
+    return verdict
+
+
+def record(path: files.StrPath, row: Mapping[str, object]) -> Verdict:
+    """Append what really happened, whatever the asserts then say. A correction has negative amounts."""
+    with files.writing(path) as place:
+        book = _open(place, path, to_write=True)
+        after = _add(book, _cells(book, row))
+        _save(book, place)
+    return _worded(_verdict(book, after, book.problems(after), _cost(after), appended=True))
+
+
+def _open(place: files.StrPath, path: files.StrPath, *, to_write: bool = False) -> Book:
+    book = Book.load(place, os.fspath(path))
+    if book.runs and book.runs[-1].ended == "open" and to_write:
+        # The next run rebuilds the file from the store's record, which would lose a row added now.
+        raise LedgerError(
+            f"the last run on {path} never closed; settle it with `spendgate run --ledger {path} -- true`"
+        )
+    if not book.evaluation.assertions and not book.flaws(book.evaluation):
+        raise LedgerError(f"{path} has no assert, so it limits nothing; add one such as `assert spent <= rates.budget`")
+    return book
+
+
+def _project(book: Book, row: Mapping[str, object], *, append: bool) -> Verdict:
+    cells = _cells(book, row)
+    after = _add(book, cells)
+    cost = _cost(after)
+    if negative := _negatives(book, cells) or (["Cost"] if cost and cost < 0 else []):
+        raise UsageError(f"{negative[0]} is negative, which a projection cannot be; `record` takes corrections")
+    problems = book.problems(after)
+    return _worded(_verdict(book, book.evaluation if problems else after, problems, cost, append and not problems))
+
+
+def _anything_left(book: Book) -> Verdict:
+    now = book.evaluation
+    problems = book.problems(now)
+    if problems and not len(book.table):
+        problems = book.problems(book.tally.trial([book.empty_row()]))
+    for field, total in enumerate(TOTALS):
+        cap, used = book.cap(field), number(now, f"calls.{total}")
+        if not problems and cap is not None and used is not None and used >= cap:
+            problems = [f"assert {total} <= rates.{CAPS[field]}: all {canonical(cap)} is used"]
+    return _worded(_verdict(book, now, problems, None, appended=False))
+
+
+def _cells(book: Book, row: Mapping[str, object]) -> dict[str, str]:
+    """The row as cells, with every input column filled."""
+    columns = f"the columns are {', '.join(book.inputs)}"
+    cells = {}
+    for header, value in row.items():
+        column = book.sheet.columns.get(header) or book.sheet.aliases.get(header)
+        if not column or column.rule:
+            cause = f"{header} is computed" if column else f"{book.name} has no column {header}"
+            raise UsageError(f"{cause}; {columns}")
+        cells[column.name] = escape(f"{Decimal(str(value)):f}" if isinstance(value, float | Decimal) else str(value))
+        found = None if column.is_text else match_number(cells[column.name])
+        if found and found.decoration not in (BARE, book.decoration(column.name)):
+            raise UsageError(f"{header} must be a plain number, without a unit or exponent; got {value!r}")
+    cells = _defaults(book, cells) | cells
+    if missing := [header for header in book.inputs if header not in cells]:
+        raise UsageError(f"the row is missing {', '.join(missing)}; {columns}")
+    return cells
+
+
+def _defaults(book: Book, given: dict[str, str]) -> dict[str, str]:
+    """What the columns that spendgate adds to the usual six hold if they are not given."""
+    if not (book.marker.version and set(CALL_COLUMNS[:-1]) <= set(book.inputs)):
+        return {}
+    defaults = {
+        "Time": time.strftime(TIME_FORMAT, time.gmtime()),
+        "Label": "",
+        "Note": "",
+        "Fee": "0",
+        "ToolCalls": "0",
+    }
+    defaults["ModelCalls"] = "0" if _negatives(book, given) else "1"
+    for tokens, rate in zip(TOKEN_COLUMNS[1:3], RATE_COLUMNS[1:3], strict=True):
+        if given.get(tokens, "0") == "0":  # Tokens without their rate would be free.
+            defaults |= {tokens: "0", rate: "0"}
+    return defaults
+
+
+def _negatives(book: Book, cells: dict[str, str]) -> list[str]:
+    numbers = {header: match_number(cell) for header, cell in cells.items() if not book.sheet.columns[header].is_text}
+    return [header for header, found in numbers.items() if found and found.value < 0]
+
+
+def _add(book: Book, cells: dict[str, str]) -> Evaluation:
+    """Add the row in memory. One that cannot be evaluated would leave the ledger shut for good, so it is an error."""
+    after = book.tally.extend([cells])
+    last_cells = (column[-1] for column in after.columns.values() if column)
+    causes = [cell.cause for cell in last_cells if isinstance(cell, Fault)] + [a.cause for a in after.assertions]
+    this_row = f", row {len(book.table) + 1} ("
+    if cause := next((cause for cause in causes if cause.startswith("calls.") and this_row in cause), None):
+        raise UsageError(f"the row cannot be evaluated: {cause}")
+    return after
+
+
+def _save(book: Book, place: str) -> None:
+    edits, lines = book.updates()
+    added = (book.table.end, book.table.end, book.lay_out(split_lines(lines)))
+    files.replace(place, [apply_edits(book.document.data, [*edits, added])])
+
+
+def _cost(after: Evaluation) -> Decimal | None:
+    cost = after.columns.get("calls.Cost", [None])[-1]
+    return cost if isinstance(cost, Decimal) else None
+
+
+def _verdict(book: Book, state: Evaluation, problems: list[str], cost: Decimal | None, appended: bool) -> Verdict:
+    spent, remaining, budget = (number(state, name) for name in ("calls.spent", "calls.remaining", "rates.budget"))
+    if remaining is None and spent is not None and budget is not None:
+        remaining = budget - spent
+    return Verdict(not problems, book.steps + 1, appended, cost, spent, remaining, budget, problems)
+
+
+def _worded(verdict: Verdict) -> Verdict:
+    amounts = (verdict.cost, verdict.remaining, verdict.budget)
+    cost, left, budget = (amount is not None and dollars(nano_down(amount)) for amount in amounts)
+    balance = left and budget and f"{left} of {budget} is left"
+    if verdict.ok and not cost and not verdict.appended:
+        lines = [f"step {verdict.step} may go ahead" + (f": {balance}" if balance else "")]
+    elif verdict.ok:
+        done, leaving = ("added", "leaving") if verdict.appended else ("fits", "and would leave")
+        price = f": it costs {cost}" + (f", {leaving} {left}" if left else "") if cost else ""
+        lines = [f"step {verdict.step} {done}{price}"]
+    else:
+        lines = [f"budget exhausted at step {verdict.step}" + ", which was recorded" * verdict.appended]
+        lines += verdict.problems
+        if balance:
+            lines.append(balance + (f", and this step needs {cost}" if cost and not verdict.appended else ""))
+    return verdict._replace(message="\n  ".join(lines))

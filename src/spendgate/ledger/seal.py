@@ -1,0 +1,206 @@
+"""Tamper evidence. Each run's row in the table of runs ends with a digest of the ledger as that run left it.
+
+A digest covers the input cells of every row of calls so far, the rules, the run's own row and the digest before it.
+Computed cells and anchors follow from those. Cells are trimmed and rules are tokenised, so layout does not count.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from spendgate.ledger.marker import RUNS, read_marker
+from spendgate.vmark import Document, Finding, Sheet, Statement, canonical
+from spendgate.vmark.findings import counted
+
+_COUNT = "([0-9]{1,18})"
+_SEAL = (
+    rf"([0-9a-f]{{32}})<!--spendgate:seal rows={_COUNT} steps={_COUNT} model_calls={_COUNT} tool_calls={_COUNT}"
+    r" rules=([0-9a-f,]*)((?: [\w.]+=[0-9.-]+)*)-->"
+)
+
+
+class Facts(NamedTuple):
+    """The state of the whole ledger when a run sealed it."""
+
+    rows: int = 0
+    steps: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    rules: tuple[str, ...] = ()  # A short tag each, to find them among later ones. The digest covers their full text.
+    params: tuple[tuple[str, str], ...] = ()
+
+    def text(self) -> str:
+        counts = " ".join(f"{name}={count}" for name, count in zip(self._fields[:4], self, strict=False))
+        return f"{counts} rules={','.join(self.rules)}" + "".join(f" {name}={value}" for name, value in self.params)
+
+
+class SealedRun(NamedTuple):
+    cells: tuple[str, ...]  # Its row, without the seal. The last says how it ended.
+    digest: str
+    facts: Facts
+
+    @property
+    def ended(self) -> str:
+        return self.cells[-1]
+
+    def row(self) -> list[str]:
+        return [*self.cells, f"{self.digest}<!--spendgate:seal {self.facts.text()}-->"]
+
+
+class RowHash:
+    """A running digest of a table's input cells."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        inputs = [column for column in sheet.columns.values() if not column.rule]
+        self.columns = [column.index for column in inputs]
+        self._hash = sha256()
+        self.add([[column.name for column in inputs]])
+
+    def add(self, rows: Iterable[Sequence[str]]) -> None:
+        lines = map("\0".join, rows)
+        while batch := list(islice(lines, 4096)):
+            self._hash.update(("\n".join(batch) + "\n").encode())
+
+    def hexdigest(self) -> str:
+        return self._hash.hexdigest()
+
+    def copy(self) -> "RowHash":
+        twin = object.__new__(RowHash)
+        twin.columns, twin._hash = self.columns, self._hash.copy()
+        return twin
+
+
+def input_rows(sheet: Sheet) -> Iterator[tuple[str, ...]]:
+    assert sheet.table is not None
+    columns = (sheet.table.sources(column.index) for column in sheet.columns.values() if not column.rule)
+    return zip(*columns, strict=True)
+
+
+def spelling(source: str) -> str:
+    """A statement, whatever its spacing."""
+    return " ".join(re.findall(r'"[^"]*"|[\w.]+|\S', source))
+
+
+def _is_setting(statement: Statement) -> bool:
+    """Whether its value is the owner's to change between runs."""
+    is_number = statement.expr.op == "literal" and statement.expr.width is not None and not statement.fault
+    return statement.kind == "param" or (statement.id == "rates.budget" and is_number)
+
+
+class Rules:
+    """A document's statements as a seal sees them."""
+
+    def __init__(self, document: Document) -> None:
+        self.statements = document.statements
+        self.texts = [
+            f"{s.sheet} setting {s.name}" if _is_setting(s) else f"{s.sheet} {s.kind} {spelling(s.source)}"
+            for s in self.statements
+        ]
+        self.tags = tuple(sha256(text.encode()).hexdigest()[:6] for text in self.texts)
+        self.params = tuple((s.id, canonical(s.expr.value)) for s in self.statements if _is_setting(s))
+
+    def find(self, tags: Sequence[str]) -> list[int] | None:
+        """Where these rules stand, if they are all there and in this order."""
+        rest = iter(enumerate(self.tags))
+        places = [next((place for place, tag in rest if tag == wanted), -1) for wanted in tags]
+        return None if -1 in places else places
+
+    def usurper(self, places: Sequence[int]) -> Statement | None:
+        """A later statement that gives a new meaning to a name which the rules at `places` read."""
+        sealed = {self.statements[place] for place in places}
+        names = {node.value.rpartition(".")[2] for s in sealed for node in s.nodes if node.op == "name"}
+        return next((s for s in self.statements if s not in sealed and s.name in names), None)
+
+
+def digest(previous: str, rows: RowHash, rules: Sequence[str], cells: Sequence[str], facts: Facts) -> str:
+    return sha256("\n".join([previous, rows.hexdigest(), facts.text(), *cells, *rules]).encode()).hexdigest()[:32]
+
+
+def changes(before: Facts, params: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each setting that differs from what it was, and `from X to Y`."""
+    old = dict(before.params)
+    return [
+        (name.rpartition(".")[2], f"from {old[name]} to {value}")
+        for name, value in params
+        if old.get(name, value) != value
+    ]
+
+
+class BrokenSeal(Exception):
+    pass
+
+
+def verify(document: Document) -> list[SealedRun]:
+    """The runs of a sealed document, once every one of their seals has been found true."""
+    runs, rules = _read_runs(document), Rules(document)
+    calls = document.sheets.get("calls")
+    if calls is None or calls.table is None:
+        raise BrokenSeal("the sealed table of calls is gone")
+    rows, unread, previous, done = RowHash(calls), input_rows(calls), "", 0
+    for number, run in enumerate(runs, 1):
+        if not done <= run.facts.rows <= len(calls.table):
+            raise BrokenSeal(f"run {number} sealed {counted(run.facts.rows, 'row')}, and there are {len(calls.table)}")
+        if (places := rules.find(run.facts.rules)) is None:
+            raise BrokenSeal(f"a rule or assert that run {number} sealed was changed, removed or reordered")
+        if usurper := rules.usurper(places):
+            raise BrokenSeal(f"`{usurper.id}` was added after run {number}, whose rules read that name; rename it")
+        rows.add(islice(unread, run.facts.rows - done))
+        if digest(previous, rows, [rules.texts[place] for place in places], run.cells, run.facts) != run.digest:
+            span = f"rows {done + 1} to {run.facts.rows} of the calls, " if run.facts.rows > done else ""
+            raise BrokenSeal(f"{span}the columns or the entry for run {number} are not as that run sealed them")
+        previous, done = run.digest, run.facts.rows
+    if runs[-1].ended == "open" and (changed := changes(runs[-1].facts, rules.params)):
+        raise BrokenSeal("{} was changed {} while a run is open".format(*changed[0]))
+    return runs
+
+
+def _read_runs(document: Document) -> list[SealedRun]:
+    table = document.sheets[RUNS].table if RUNS in document.sheets else None
+    if not table or len(table.headers) < 2:
+        raise BrokenSeal("a run wrote this ledger, and its seal was removed")
+    runs = []
+    for number, (*cells, seal) in enumerate(zip(*map(table.sources, range(len(table.headers))), strict=True), 1):
+        if not (found := re.fullmatch(_SEAL, seal)):
+            raise BrokenSeal(f"the seal of run {number} was removed or damaged")
+        rows, steps, model_calls, tool_calls = map(int, found.groups()[1:5])
+        params = tuple(re.findall(r"(\S+)=(\S+)", found[7]))
+        facts = Facts(rows, steps, model_calls, tool_calls, tuple(found[6].split(",")), params)
+        runs.append(SealedRun(tuple(cells), found[1], facts))
+    return runs
+
+
+def findings(document: Document, expected: str | None) -> list[Finding]:
+    """What `check` adds for a ledger. `expected` is a digest from a receipt."""
+    marker = read_marker(document)
+    try:
+        if marker.objection:
+            raise BrokenSeal(marker.objection)
+        runs = verify(document) if marker.sealed else []
+        digests = [run.digest for run in runs]
+        if expected is not None and (expected := expected.strip().lower()) not in digests:
+            has = f"its latest is {digests[-1]}" if runs else "it has none"
+            raise BrokenSeal(f"this file does not have the seal {expected[:64]!r}; {has}")
+    except BrokenSeal as broken:
+        return [Finding("SEAL", str(broken))]
+    notes = list(_advice(document, runs)) if runs else []
+    if expected in digests[:-1]:
+        covered = counted(runs[digests.index(expected)].facts.rows, "row")
+        notes.insert(0, f"that seal vouches for the first {covered} only; later runs have gone on from it")
+    return [Finding("NOTE", note) for note in notes]
+
+
+def _advice(document: Document, runs: list[SealedRun]) -> Iterator[str]:
+    for number, run in enumerate(runs, 1):
+        if run.ended == "killed":
+            yield f"run {number} was killed; any call in flight was charged its whole hold"
+        elif run.ended != "closed":
+            yield f"run {number} is still going or never closed, so its last calls may be missing"
+    for number, (before, run) in enumerate(pairwise(runs), 2):
+        for name, change in changes(before.facts, run.facts.params):
+            yield f"{name} was changed {change} before run {number}"
+    for name, change in changes(runs[-1].facts, Rules(document).params):
+        yield f"{name} was changed {change} after the last run"
+    if added := len(document.sheets["calls"].table or ()) - runs[-1].facts.rows:
+        yield f"{counted(added, 'row')} {'was' if added == 1 else 'were'} added after the last run, unsealed"

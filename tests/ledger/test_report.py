@@ -1,0 +1,55 @@
+import pytest
+
+from spendgate.ledger.history import read_history
+from spendgate.ledger.summary import summarize
+from tests.ledger.samples import SESSION, call, run
+
+CALLS = [
+    call(6, label="plan", written=8000, lowered_to=900, cut=True),
+    call(7, label="a|b <i>", read=8000, model="gpt-4o", fee=10_000_000, tool_calls=2),
+    call(8, state="assumed"),
+]
+
+
+def test_a_runs_rows_read_back_as_the_calls_that_made_them(tmp_path):
+    calls = [*CALLS, call(9)._replace(lines=CALLS[0].lines + CALLS[1].lines)]
+    (tmp_path / "run.md").write_bytes(run(None, calls, max_usd=2))
+    assert read_history(str(tmp_path / "run.md"))[1:] == (2 * 10**9, calls, True)
+
+
+def test_a_call_that_took_a_row_per_rate_is_one_call_again(session):
+    session.write_bytes(run(SESSION, CALLS))
+    entries = read_history(str(session)).entries[5:]
+    assert [(e.step, e.label, e.cut, e.state, e.amount[:3]) for e in entries] == [
+        (e.step, e.label, e.cut, e.state, e.amount[:3]) for e in CALLS
+    ]
+    assert summarize(entries).cache_saved_nano == 15_600_000
+
+
+def test_the_report_adds_ledgers_up_by_model_and_step(spendgate, session, tmp_path):
+    (tmp_path / "run.md").write_bytes(run(None, CALLS, max_usd=1))
+    done = spendgate("report", session, "run.md", "./run.md", "--html", "page.html")
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert done.returncode == 0
+    assert lines[:3] == [
+        "2 ledgers: spent $0.4870 of $3.00",
+        "8 model calls, 2 tool calls, 64,550 tokens",
+        "The cache saved $0.0156: 8,000 tokens read, 8,000 written.",
+    ]
+    assert {"claude-opus-5 2 11,850 $0.3248 67%", "plan 1 9,200 $0.0360 7%"} <= set(lines)
+    assert lines[lines.index("Dearest calls Tokens Cost") + 1] == "step 5 · sign off · claude-opus-5 6,800 $0.1980"
+    assert "<dd>$0.4870" in (tmp_path / "page.html").read_text()
+
+
+def test_a_ledger_that_fails_check_is_reported_with_a_warning(spendgate, tmp_path):
+    (tmp_path / "run.md").write_bytes(run(None, CALLS, max_usd=1).replace(b"| 8000 |", b"| 80 |"))
+    done = spendgate("report", "run.md", "--html", "page.html")
+    assert done.returncode == 1
+    assert all("does not pass" in text for text in (done.stdout, (tmp_path / "page.html").read_text()))
+
+
+@pytest.mark.parametrize("page", ["session.md", "other.md"])
+def test_the_page_never_takes_the_place_of_a_ledger(spendgate, session, page):
+    session.with_name("other.md").write_bytes(SESSION)
+    assert spendgate("report", session, "--html", page).returncode == 2
+    assert session.with_name(page).read_bytes() == SESSION
