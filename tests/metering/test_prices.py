@@ -13,6 +13,7 @@ from spendgate.budgets.records import Rates
 from spendgate.cli import main
 from spendgate.cli._parser import Parser
 from spendgate.cli._prices import add_price_flags, meter_from
+from spendgate.metering.meter import Meter
 from spendgate.metering.prices import Price, PriceBook
 from tests.metering.driver import charged, cost, nano, opened
 
@@ -70,6 +71,21 @@ def test_rates_follow_the_date_and_the_time_of_day():
     assert rate_at("2026-12-31T23:59:59", "gemini-3.8-flash") == nano("3.75")
     assert rate_at("2027-01-01T00:00:00", "gemini-3.8-flash") == nano("7.5")
     assert rate_at("2025-03-01T16:29:59", "deepseek-chat") == 2 * rate_at("2025-03-01T16:30:00", "deepseek-chat")
+
+
+def test_a_call_that_waits_across_a_price_rise_is_held_and_charged_at_the_new_rates():
+    now = [datetime.fromisoformat("2026-12-31T23:58Z").timestamp()]
+    call = opened("gemini", meter=Meter(PriceBook(clock=lambda: now[0])))
+    assert call.worst_case(1)[0].rates.output == nano("7.5")
+    reply = {"usageMetadata": {"promptTokenCount": 1000}}
+    assert cost(charged(call, reply)) == nano("0.00075")
+    now[0] += 300
+    call.body(100)
+    assert cost(charged(call, reply)) == nano("0.0015")
+
+
+def test_a_numbered_release_is_priced_as_its_model():
+    assert PriceBook().rates("gemini-2.0-flash-001").output == nano("0.4")
 
 
 def test_a_users_price_is_complete_and_flags_win():

@@ -278,7 +278,12 @@ class Call(ABC):
     # Sending and settling
 
     def body(self, limit: int | None) -> bytes:
-        return encode(self._fields | self._edits(limit))
+        self._tariff = self._shared.prices.tariff(self.model, self._request.base_url)  # It may have waited.
+        return encode(self._spelt(self._fields | self._edits(limit)))
+
+    def _spelt(self, fields: Json) -> Json:
+        """The fields under the names that the request gave them."""
+        return fields
 
     def _only(self, names: Iterable[str]) -> Json:
         return {name: self._fields[name] for name in names if name in self._fields}

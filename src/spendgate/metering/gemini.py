@@ -136,9 +136,8 @@ class GeminiCall(Call):
             config["thinkingConfig"] = self._thinking | {"thinkingBudget": budget}
         return {"generationConfig": config}
 
-    def body(self, limit: int | None) -> bytes:
-        fields = self._fields | self._edits(limit)
-        return bodies.encode({self._spelling.get(name, name): value for name, value in fields.items()})
+    def _spelt(self, fields: Json) -> Json:
+        return {self._spelling.get(name, name): value for name, value in fields.items()}
 
     def _framing(self, content_type: str) -> Framing | None:
         if "event-stream" in content_type or ("alt=sse" in self._request.query and "json" not in content_type):

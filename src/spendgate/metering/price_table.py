@@ -35,6 +35,7 @@ from spendgate.metering.tariffs import (
 )
 
 MAX_TABLE_BYTES = 32 * 1024 * 1024
+LOOK_AHEAD_SECONDS = 3600
 
 # A model that is also billed in any other unit counts as unpriced.
 _UNITS = {
@@ -45,7 +46,9 @@ _UNITS = {
 }
 # What may stand around a listed name without making it another model: a region or vendor, and a date or release mark.
 _PREFIX = re.compile(r"([a-z-]+[./])*")
-_SUFFIX = re.compile(r"(?<=-20\d\d)\d{4}|([-@:]?(?<=[-@:])(\d{2,8}|latest|preview|exp|customtools|v\d(:\d)?))*")
+_SUFFIX = re.compile(
+    r"(?<=-20\d\d)\d{4}|(?<=-0)\d\d|([-@:]?(?<=[-@:])(\d{2,8}|latest|preview|exp|customtools|v\d(:\d)?))*"
+)
 
 
 class Table:
@@ -60,10 +63,13 @@ class Table:
         if found is None:
             return UNPRICED, math.inf
         provider, info = found
-        tariff = _tariff(info, datetime.fromtimestamp(now, UTC), f"{self.source}: {provider.id}, {info.id}")
+        source = f"{self.source}: {provider.id}, {info.id}"
+        tariff = _tariff(info, datetime.fromtimestamp(now, UTC), source)
+        if not isinstance(info.prices, list) and not any(variant.constraint for variant in info.price_variants or ()):
+            return tariff, math.inf
+        soon = _tariff(info, datetime.fromtimestamp(now + LOOK_AHEAD_SECONDS, UTC), source)
         # Rates change at midnight or at a time of day, so always on the minute.
-        changes = isinstance(info.prices, list) or any(variant.constraint for variant in info.price_variants or ())
-        return tariff, (now // 60 + 1) * 60 if changes else math.inf
+        return tariff if soon == tariff else tariff._replace(upcoming=soon), (now // 60 + 1) * 60
 
     def _search(self, model: str, base_url: str) -> tuple[types.Provider, types.ModelInfo] | None:
         for provider, name in self._candidates(model.removeprefix("models/").removeprefix("litellm_proxy/"), base_url):

@@ -55,6 +55,7 @@ class Tariff(NamedTuple):
     request_nano: int = 0
     search_nano: int = SEARCH_NANO
     file_search_nano: int = FILE_SEARCH_NANO
+    upcoming: "Tariff | None" = None  # Rates that start soon, and that a call which waits its turn may meet.
 
     def lists(self, variant: str) -> bool:
         # Flex is a discount, so the standard rates bound it.
@@ -73,6 +74,8 @@ class Tariff(NamedTuple):
         """The most that a prompt of up to this size can pay. A provider may serve any tier as the standard one."""
         names = (STANDARD,) if variant == STANDARD else self.variants if variant == ANY_VARIANT else (STANDARD, variant)
         cards = [card for name in names for above, card in self.variants.get(name, ()) if prompt_tokens > above]
+        if self.upcoming:
+            cards.append(self.upcoming.dearest(variant, prompt_tokens))
         card = cards[0] if len(cards) == 1 else Card._make(map(max, *cards))
         return card if self.complete else card.scaled(percent)
 
