@@ -2,7 +2,9 @@
 
 from datetime import datetime, time, timedelta
 from typing import Literal, NamedTuple
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
+
+from spendgate.errors import UsageError
 
 Per = Literal["day", "week", "month"]
 
@@ -21,7 +23,7 @@ def period_at(now: float, per: Per | None, timezone: str) -> Period:
     if per is None:
         return FOREVER
     zone = ZoneInfo(timezone)
-    first = datetime.fromtimestamp(now, zone).date()
+    first = datetime.fromtimestamp(now // 1, zone).date()
     if per == "day":
         following = first + timedelta(days=1)
     elif per == "week":
@@ -32,3 +34,11 @@ def period_at(now: float, per: Per | None, timezone: str) -> Period:
         following = (first + timedelta(days=31)).replace(day=1)
     start, end = (datetime.combine(day, time(), zone).timestamp() for day in (first, following))
     return Period(int(start), end, f"{following} 00:00 {timezone}")
+
+
+def parse_timezone(text: str) -> str:
+    """An IANA name, in its own spelling. `localtime` is not one: it differs between the machines that share a store."""
+    zones = {name.lower(): name for name in available_timezones() - {"localtime"}}
+    if (name := zones.get(text.strip().lower().replace(" ", "_"))) is None:
+        raise UsageError(f"{text!r} is not a time zone; give an IANA name such as UTC, Asia/Tokyo or America/New_York")
+    return name

@@ -9,7 +9,10 @@ class Busy(Exception):
 
 
 class Database(Protocol):
-    """One connection, used by one thread at a time. Parameters are written `?`."""
+    """One connection, used by one thread at a time. Parameters are written `?`.
+
+    A write that returns no rows may be sent later in its transaction, and so fail later.
+    """
 
     name: str  # For messages, so without a password.
     remote: bool  # Every step waits on the network.
@@ -20,7 +23,8 @@ class Database(Protocol):
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]: ...
 
-    def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+    def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        """An INSERT with one `VALUES (?, …)`, for rows whose keys differ."""
 
     def commit(self) -> None:
         """Returns once the transaction would survive a power cut."""
@@ -28,4 +32,12 @@ class Database(Protocol):
     def rollback(self) -> None:
         """Never raises: a connection that cannot roll back is dropped."""
 
+    def read(self, sql: str, parameters: Sequence[object]) -> tuple[float, list[Any]]:
+        """The database's time and the rows of one query, outside any transaction. It holds up no writer."""
+
     def close(self) -> None: ...
+
+
+def marks(count: int, mark: str = "?") -> str:
+    """A list of this many parameters."""
+    return ", ".join([mark] * count)

@@ -23,19 +23,8 @@ class Sqlite:
         self._connection: sqlite3.Connection | None = None
 
     def begin(self, wait: bool) -> float:
-        # SQLite's own busy handler sleeps for up to 100 ms at a time, which starves a process under load.
-        give_up = time.monotonic() + _PATIENCE_S
-        while True:
-            try:
-                self._connection = self._connection or self._connect()
-                self._connection.execute("BEGIN IMMEDIATE")
-                return self._clock()
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-            if not wait:
-                raise Busy
-            time.sleep(0.001)
+        self._patiently("BEGIN IMMEDIATE", (), wait)
+        return self._clock()
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         assert self._connection
@@ -53,9 +42,26 @@ class Sqlite:
             with suppress(sqlite3.Error):
                 self._connection.rollback()
 
+    def read(self, sql: str, parameters: Sequence[object]) -> tuple[float, list[Any]]:
+        return self._clock(), self._patiently(sql, parameters, wait=True)
+
     def close(self) -> None:
         if self._connection:
             self._connection.close()
+
+    def _patiently(self, sql: str, parameters: Sequence[object], wait: bool) -> list[Any]:
+        # SQLite's own busy handler sleeps for up to 100 ms at a time, which starves a process under load.
+        give_up = time.monotonic() + _PATIENCE_S
+        while True:
+            try:
+                self._connection = self._connection or self._connect()
+                return self._connection.execute(sql, parameters).fetchall()
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+            if not wait:
+                raise Busy
+            time.sleep(0.001)
 
     def _connect(self) -> sqlite3.Connection:
         if self.name != MEMORY:

@@ -2,12 +2,14 @@
 
 import atexit
 import os
+import re
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from spendgate.budgets.folders import state_folder
 from spendgate.budgets.store.database import Busy, Database
@@ -19,6 +21,7 @@ from spendgate.errors import StoreError, UsageError
 _TICK_S = 0.01
 _RENEW_S = LEASE_S / 4
 _RETRY_S = 0.25
+_ADDRESS = re.compile(r"^\s*postgres(ql)?:|^[^/]*:[^/]*@|\b(password|dbname|host) *=")
 
 
 class Store:
@@ -65,11 +68,21 @@ class Store:
         except BaseException as error:
             database.rollback()
             if isinstance(error, database.errors):
-                cause = " ".join(str(error).split())
-                raise StoreError(f"cannot use the store {database.name}: {cause}; repair it or name another") from error
+                raise self._unusable(error) from error
             raise
         finally:
             self._lock.release()
+
+    def read(self, sql: str, parameters: Sequence[object] = ()) -> tuple[float, list[Any]]:
+        """The database's time and the rows of one query, without a transaction's wait for other processes."""
+        if not self._has_schema:
+            with self.transaction():
+                pass
+        with self._lock:
+            try:
+                return self.database.read(sql, parameters)
+            except self.database.errors as error:
+                raise self._unusable(error) from error
 
     def hold(self, transaction: Transaction, postings: list[Posting]) -> None:
         """Write holds, and keep those on named budgets alive until they are settled."""
@@ -87,6 +100,11 @@ class Store:
         if self._settlements or self._leased:
             with self.transaction():
                 pass
+
+    def _unusable(self, error: BaseException) -> StoreError:
+        cause = str(error).strip().partition("\n")[0]  # Further lines may quote the statement.
+        remedy = "check that it is up and can be reached" if self.database.remote else "repair it or name another"
+        return StoreError(f"cannot use the store {self.database.name}: {cause}; {remedy}")
 
     def _renew(self, transaction: Transaction) -> float:
         """Extend the lease if that is due, and return when it was last extended."""
@@ -128,12 +146,20 @@ _opening = threading.Lock()
 def store_url(url: str | os.PathLike[str] | None = None) -> str:
     """The store to use: the one named, else `SPENDGATE_STORE`, else a file in the state folder. Paths are absolute."""
     text = os.fspath(url or os.environ.get("SPENDGATE_STORE") or state_folder() / "store.db")
-    scheme, separator, rest = text.partition("://")
+    scheme, separator, rest = text.strip().partition("://")
     if scheme in ("postgresql", "postgres", "memory") and separator:
-        return text
-    if separator and scheme != "sqlite":
-        raise UsageError(f"{scheme}:// is not a kind of store; give a file's path, sqlite:///PATH or postgresql://…")
+        return text.strip()
+    # Taken for a path, a mistyped address would become a new, empty store, with any password in its name.
+    if (separator and scheme != "sqlite") or _ADDRESS.search(text):
+        raise UsageError("that is not a kind of store; give a file's path, sqlite:///PATH or postgresql://…")
     return os.path.realpath(os.path.expanduser(rest if separator else text))
+
+
+def lasting_store_url(url: str | None) -> str:
+    """`store_url`, for a command whose work other processes must see."""
+    if (resolved := store_url(url)).startswith("memory://"):
+        raise UsageError("a memory:// store ends with its process; give a file's path or postgresql://…")
+    return resolved
 
 
 def open_store(url: str | os.PathLike[str] | None = None) -> Store:
@@ -142,12 +168,19 @@ def open_store(url: str | os.PathLike[str] | None = None) -> Store:
     with _opening:
         store = _open.get((os.getpid(), resolved))
         if store is None:
-            store = _open[os.getpid(), resolved] = Store(_database(resolved))
+            store = _open[os.getpid(), resolved] = Store(database_at(resolved))
         return store
 
 
-def _database(url: str) -> Database:
-    return Sqlite(MEMORY if url.startswith("memory://") else url)
+def database_at(url: str) -> Database:
+    """A new connection to the store that `store_url` gave."""
+    if not url.startswith("postgres"):
+        return Sqlite(MEMORY if url.startswith("memory://") else url)
+    try:
+        from spendgate.budgets.store.postgres import Postgres
+    except ImportError as error:
+        raise UsageError('a PostgreSQL store needs its driver: pip install "spendgate[postgres]"') from error
+    return Postgres(url)
 
 
 def _close(database: Database, pid: int) -> None:

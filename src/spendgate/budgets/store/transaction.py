@@ -1,29 +1,24 @@
 """The reads and writes that admit and settle calls."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import NOTHING, Amount, Limits
-from spendgate.budgets.periods import Period, period_at
+from spendgate.budgets.limits import MAX_COUNT, Amount, Limits
 from spendgate.budgets.records import Entry
-from spendgate.budgets.store.database import Database
+from spendgate.budgets.store.balances import AMOUNT, batches, read_balances, read_settings
+from spendgate.budgets.store.balances import Shared as Shared
+from spendgate.budgets.store.database import Database, marks
 from spendgate.errors import StoreError
 
 LEASE_S = 10.0
-_BATCH = 500  # Parameters in one statement.
 
 _ENTRY = msgspec.json.Decoder(Entry)
 
-
-class Shared(NamedTuple):
-    """A named budget in its current period."""
-
-    balance: Balance
-    period: Period
-    parent: str | None
+Totals = defaultdict[tuple[object, ...], Amount]
+"""What to add to rows of `held` or `spend`, by their keys."""
 
 
 class Posting(NamedTuple):
@@ -48,8 +43,14 @@ def decode_entry(text: str) -> Entry:
     return _ENTRY.decode(text)
 
 
-def _encode(value: object) -> str:
+def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _storable(entry: Entry) -> Amount:
+    """An absurd figure from an upstream must not overflow a column, and so jam every later transaction."""
+    amount = entry.amount
+    return amount if max(amount) <= MAX_COUNT else Amount._make(min(n, MAX_COUNT) for n in amount)
 
 
 class Transaction:
@@ -60,55 +61,46 @@ class Transaction:
         self.now = now
         self.owner = owner
 
+    def lineages(self, names: Iterable[str]) -> dict[str, Shared]:
+        """These named budgets and their ancestors, as far as they exist."""
+        return read_balances(self.database, self.now, read_settings(self.database, names))
+
     def shared(self, name: str) -> Shared | None:
-        rows = self.database.execute(
-            "SELECT parent, per, timezone, max_nano_usd, max_tokens, max_model_calls, max_tool_calls"
-            " FROM budgets WHERE name = ?",
-            (name,),
-        )
-        if not rows:
-            return None
-        parent, per, timezone, *caps = rows[0]
-        period = period_at(self.now, per, timezone)
-        totals = [NOTHING, NOTHING]  # Spent, then held.
-        for live, *amount in self.database.execute(
-            """SELECT 0, nano_usd, tokens, model_calls, tool_calls FROM spend WHERE budget = ? AND period = ?
-            UNION ALL
-            SELECT CASE WHEN lease_end > ? THEN 1 ELSE 0 END,
-                SUM(nano_usd), SUM(tokens), SUM(model_calls), SUM(tool_calls)
-            FROM holds LEFT JOIN owners ON owners.id = owner WHERE budget = ? AND period = ? GROUP BY 1""",
-            (name, period.start, self.now, name, period.start),
-        ):
-            totals[live] = totals[live].plus(Amount._make(map(int, amount)))
-        return Shared(Balance(name, tuple(caps), totals[0], totals[1], period.resets), period, parent)
+        return self.lineages([name]).get(name)
 
     def hold(self, postings: Sequence[Posting]) -> None:
         self._journal(postings)
-        rows = [
-            (budget, call_id, period, self.owner, *entry.amount, _encode(entry))
-            for call_id, entry, _, budgets in postings
-            for budget, period in budgets
-        ]
+        rows = []
+        held: Totals = defaultdict(Amount)
+        for call_id, entry, _, budgets in postings:
+            if budgets:
+                amount, text = _storable(entry), encode(entry)
+                for budget, period in budgets:
+                    rows.append((call_id, budget, period, self.owner, *amount, text))
+                    held[budget, period, self.owner] = held[budget, period, self.owner].plus(amount)
         if rows:
             self.database.execute_many("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            self.add_held(held)
 
     def settle(self, postings: Sequence[Posting]) -> None:
         """Replace holds by what really happened. Repeating it changes nothing, so a doubtful commit can be retried."""
         self._journal(postings)
-        by_budget: dict[str, list[Posting]] = {}
-        for posting in postings:
-            for budget, _ in posting.budgets:
-                by_budget.setdefault(budget, []).append(posting)
-        for budget, settled in by_budget.items():
-            for start in range(0, len(settled), _BATCH):
-                self._book(budget, {posting.call_id: posting.entry for posting in settled[start : start + _BATCH]})
+        for batch in batches([posting for posting in postings if posting.budgets]):
+            self._book({posting.call_id: posting.entry for posting in batch})
+
+    def add_held(self, totals: Totals) -> None:
+        self._add("held", "budget, period, owner", totals)
+
+    def add_spend(self, totals: Totals) -> None:
+        self._add("spend", "budget, period", totals)
 
     def renew_lease(self) -> None:
+        self.database.execute(f"DELETE FROM held WHERE ({AMOUNT}) = (0, 0, 0, 0)")
         self.database.execute("DELETE FROM owners WHERE id = ? OR lease_end < ?", (self.owner, self.now))
         self.database.execute("INSERT INTO owners VALUES (?, ?)", (self.owner, self.now + LEASE_S))
 
     def open_run(self, key: str, run: OpenRun) -> None:
-        header = _encode((run.limits, run.started))
+        header = encode((run.limits, run.started))
         self.database.execute("INSERT INTO runs VALUES (?, ?, ?, ?)", (run.id, key, header, run.opening))
 
     def unclosed_run(self, key: str) -> tuple[OpenRun, list[Entry]] | None:
@@ -133,29 +125,36 @@ class Transaction:
         self.database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
 
     def _journal(self, postings: Sequence[Posting]) -> None:
-        if rows := [(run, call_id, _encode(entry)) for call_id, entry, runs, _ in postings for run in runs]:
+        if rows := [(run, call_id, encode(entry)) for call_id, entry, runs, _ in postings for run in runs]:
             self.database.execute_many(
                 "INSERT INTO journal VALUES (?, ?, ?) ON CONFLICT (run, call_id) DO UPDATE SET entry = excluded.entry",
                 rows,
             )
 
-    def _book(self, budget: str, entries: dict[str, Entry]) -> None:
+    def _book(self, entries: dict[str, Entry]) -> None:
         # Only a hold that is still there is booked, and to the period that held it.
         released = self.database.execute(
-            f"DELETE FROM holds WHERE budget = ? AND call_id IN ({','.join('?' * len(entries))})"
-            " RETURNING call_id, period",
-            (budget, *entries),
+            f"DELETE FROM holds WHERE call_id IN ({marks(len(entries))}) "
+            f"RETURNING call_id, budget, period, owner, {AMOUNT}",
+            list(entries),
         )
+        charges = {call_id: (_storable(e), encode(e)) for call_id, e in entries.items() if e.state != "unsent"}
         rows = []
-        totals: dict[int, Amount] = {}
-        for call_id, period in released:
-            if (entry := entries[call_id]).state != "unsent":
-                rows.append((budget, period, call_id, _encode(entry)))
-                totals[period] = totals.get(period, NOTHING).plus(entry.amount)
-        if rows:
-            self.database.execute_many("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
+        held: Totals = defaultdict(Amount)
+        spend: Totals = defaultdict(Amount)
+        for call_id, budget, period, owner, *worst in released:
+            held[budget, period, owner] = held[budget, period, owner].minus(Amount._make(worst))
+            if call_id in charges:
+                amount, text = charges[call_id]
+                rows.append((budget, entries[call_id].at, call_id, *amount, text))
+                spend[budget, period] = spend[budget, period].plus(amount)
+        self.database.execute_many("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self.add_held(held)
+        self.add_spend(spend)
+
+    def _add(self, table: str, key: str, totals: Totals) -> None:
+        if rows := [(*keys, *amount) for keys, amount in totals.items()]:
+            sums = ", ".join(f"{field} = {table}.{field} + excluded.{field}" for field in Amount._fields)
             self.database.execute_many(
-                "INSERT INTO spend VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (budget, period) DO UPDATE SET "
-                + ", ".join(f"{field} = spend.{field} + excluded.{field}" for field in Amount._fields),
-                [(budget, period, *total) for period, total in totals.items()],
+                f"INSERT INTO {table} VALUES ({marks(len(rows[0]))}) ON CONFLICT ({key}) DO UPDATE SET {sums}", rows
             )

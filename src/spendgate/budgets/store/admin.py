@@ -1,0 +1,117 @@
+"""Creating, changing and removing named budgets. No change forgets a call."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import msgspec
+
+from spendgate.budgets.limits import Amount
+from spendgate.budgets.periods import period_at
+from spendgate.budgets.store.balances import AMOUNT, NAME, Settings, read_settings
+from spendgate.budgets.store.transaction import Totals, Transaction, decode_entry, encode
+from spendgate.errors import UsageError
+
+
+class Change(NamedTuple):
+    at: float
+    by: str
+    settings: Settings | None  # As the change left them; None if it removed the budget.
+
+
+def find_budget(transaction: Transaction, name: str) -> Settings | None:
+    return read_settings(transaction.database, [name]).get(name)
+
+
+def require_budget(transaction: Transaction, name: str) -> Settings:
+    if (settings := find_budget(transaction, name)) is None:
+        raise UsageError(
+            f"there is no budget named {name!r} in {transaction.database.name}; "
+            "`spendgate budget list` shows those that exist, and `spendgate budget set` creates one"
+        )
+    return settings
+
+
+def all_budgets(transaction: Transaction) -> dict[str, Settings]:
+    names = [name for (name,) in transaction.database.execute("SELECT name FROM budgets")]
+    return dict(sorted(read_settings(transaction.database, names).items()))
+
+
+def changes(transaction: Transaction, name: str) -> list[Change]:
+    """Oldest first. A removed budget still has them."""
+    if not NAME.fullmatch(name):
+        return []
+    rows = transaction.database.execute("SELECT change FROM changes WHERE budget = ? ORDER BY number", (name,))
+    return [msgspec.json.decode(text, type=Change) for (text,) in rows]
+
+
+def set_budget(transaction: Transaction, name: str, settings: Settings, by: str = "") -> None:
+    """Create or change a budget. Its calls so far stay on its record, and on that of the ancestors that it had."""
+    _check(transaction, name, settings)
+    before = find_budget(transaction, name)
+    if before == settings:
+        return
+    caps, per, timezone, parent = settings
+    transaction.database.execute("DELETE FROM budgets WHERE name = ?", (name,))
+    transaction.database.execute(
+        "INSERT INTO budgets VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (name, parent, per, timezone, *caps)
+    )
+    if before is None or (before.per, before.timezone) != (per, timezone):
+        _recount(transaction, name, settings)
+    _record(transaction, name, Change(transaction.now, by, settings))
+
+
+def remove_budget(transaction: Transaction, name: str, by: str = "") -> int:
+    """Stop all spending from a budget, and return how many tokens that revoked. Setting it again resumes its record."""
+    database, now = transaction.database, transaction.now
+    require_budget(transaction, name)
+    if children := database.execute("SELECT name FROM budgets WHERE parent = ? ORDER BY name LIMIT 3", (name,)):
+        raise UsageError(
+            f"{name!r} is the parent of other budgets, such as {', '.join(repr(child) for (child,) in children)}; "
+            "remove those first, or give them another --parent"
+        )
+    database.execute("DELETE FROM budgets WHERE name = ?", (name,))
+    _record(transaction, name, Change(now, by, None))
+    revoked = database.execute(
+        "UPDATE tokens SET revoked = ? WHERE budget = ? AND revoked IS NULL RETURNING digest", (now, name)
+    )
+    return len(revoked)
+
+
+def _check(transaction: Transaction, name: str, settings: Settings) -> None:
+    if not NAME.fullmatch(name) or name.lower() == "none":
+        raise UsageError(
+            f"{name[:120]!r} cannot name a budget: use up to 100 letters, digits and . _ - + : / @, "
+            "starting with a letter or digit, and not the word `none`"
+        )
+    if settings.parent is None:
+        if all(cap is None for cap in settings.caps):
+            raise UsageError(f"{name!r} would limit nothing; give it a limit such as --max-usd 20, or a --parent")
+    elif name == settings.parent or name in read_settings(transaction.database, [settings.parent]):
+        raise UsageError(f"under {settings.parent!r}, {name!r} would be its own ancestor; choose another --parent")
+    else:
+        require_budget(transaction, settings.parent)
+
+
+def _recount(transaction: Transaction, name: str, settings: Settings) -> None:
+    """Count the budget's calls again, each in the new period that contains the moment when it was held."""
+    database = transaction.database
+    start = period_at(transaction.now, settings.per, settings.timezone).start
+    sums = ", ".join(f"COALESCE(SUM({field}), 0)" for field in Amount._fields)
+    (spent,) = database.execute(f"SELECT {sums} FROM entries WHERE budget = ? AND at >= ?", (name, start))
+    held: Totals = defaultdict(Amount)
+    if database.execute("DELETE FROM held WHERE budget = ? RETURNING owner", (name,)):
+        holds = database.execute(f"SELECT call_id, owner, entry, {AMOUNT} FROM holds WHERE budget = ?", (name,))
+        for call_id, owner, entry, *amount in holds:
+            period = period_at(decode_entry(entry).at, settings.per, settings.timezone).start
+            database.execute("UPDATE holds SET period = ? WHERE call_id = ? AND budget = ?", (period, call_id, name))
+            held[name, period, owner] = held[name, period, owner].plus(Amount._make(amount))
+    database.execute("DELETE FROM spend WHERE budget = ?", (name,))
+    transaction.add_spend(defaultdict(Amount, {(name, start): Amount._make(map(int, spent))}))
+    transaction.add_held(held)
+
+
+def _record(transaction: Transaction, name: str, change: Change) -> None:
+    transaction.database.execute(
+        "INSERT INTO changes SELECT ?, COALESCE(MAX(number), 0) + 1, ? FROM changes WHERE budget = ?",
+        (name, encode(change), name),
+    )

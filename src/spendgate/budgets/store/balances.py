@@ -1,0 +1,70 @@
+"""Named budgets as the store keeps them, and how they stand."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from spendgate.budgets.admission import Balance
+from spendgate.budgets.limits import NOTHING, Amount, Caps
+from spendgate.budgets.periods import Per, Period, period_at
+from spendgate.budgets.store.database import Database, marks
+
+NAME = re.compile(r"\w[\w.:/@+-]{0,99}")
+AMOUNT = ", ".join(Amount._fields)
+
+_BATCH = 1000  # Keys in one statement.
+_T = TypeVar("_T")
+
+
+class Settings(NamedTuple):
+    caps: Caps = (None, None, None, None)
+    per: Per | None = None
+    timezone: str = "UTC"
+    parent: str | None = None
+
+
+class Shared(NamedTuple):
+    """A named budget in its current period."""
+
+    balance: Balance
+    period: Period
+    parent: str | None
+
+
+def batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+
+
+def read_settings(database: Database, names: Iterable[str]) -> dict[str, Settings]:
+    """These budgets and their ancestors, as far as they exist."""
+    return {
+        name: Settings(tuple(caps), per, timezone, parent)
+        for batch in batches([name for name in names if NAME.fullmatch(name)])
+        for name, parent, per, timezone, *caps in database.execute(
+            f"""WITH RECURSIVE line AS (
+                SELECT * FROM budgets WHERE name IN ({marks(len(batch))})
+                UNION SELECT budgets.* FROM line CROSS JOIN budgets WHERE budgets.name = line.parent
+            ) SELECT * FROM line""",
+            batch,
+        )
+    }
+
+
+def read_balances(database: Database, now: float, budgets: dict[str, Settings]) -> dict[str, Shared]:
+    periods = {name: period_at(now, settings.per, settings.timezone) for name, settings in budgets.items()}
+    totals = {name: [NOTHING, NOTHING] for name in budgets}  # Spent, then held.
+    for batch in batches(list(budgets)):
+        for name, lease_end, *amount in database.execute(
+            f"""WITH wanted (name, start) AS (VALUES {marks(len(batch), "(?, ?)")})
+            SELECT name, NULL, {AMOUNT} FROM wanted CROSS JOIN spend WHERE budget = name AND period = start
+            UNION ALL
+            SELECT name, (SELECT lease_end FROM owners WHERE id = owner), {AMOUNT}
+            FROM wanted CROSS JOIN held WHERE budget = name AND period = start""",
+            [value for each in batch for value in (each, periods[each].start)],
+        ):
+            live = lease_end is not None and lease_end > now
+            totals[name][live] = totals[name][live].plus(Amount._make(amount))
+    return {
+        name: Shared(Balance(name, caps, totals[name][0], totals[name][1], periods[name].resets), periods[name], parent)
+        for name, (caps, _, _, parent) in budgets.items()
+    }

@@ -1,0 +1,72 @@
+"""`spendgate serve`: the gateway as a service."""
+
+import os
+import socket
+from contextlib import suppress
+
+from spendgate.budgets.durations import parse_duration
+from spendgate.budgets.store.store import lasting_store_url
+from spendgate.cli._parser import Parser
+from spendgate.cli._prices import add_price_flags, meter_from
+from spendgate.errors import UsageError
+from spendgate.gateway.loop import run_loop
+from spendgate.gateway.secrecy import hide_from_children
+from spendgate.gateway.service.app import Service, is_offered
+from spendgate.gateway.upstreams import read_upstreams
+
+DEFAULT_PORT = 8787
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    grace_s, meter = parse_duration(args.grace).total_seconds(), meter_from(args)
+    upstreams = read_upstreams(os.environ)
+    offered = [name for name, upstream in upstreams.items() if is_offered(upstream)]
+    if not offered:
+        raise UsageError("there is no provider to serve; set a key, such as OPENAI_API_KEY or ANTHROPIC_API_KEY")
+    store = lasting_store_url(args.store)
+    hide_from_children(["SPENDGATE_STORE", *(name for upstream in upstreams.values() for name in upstream.keys)])
+
+    async def serve(listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        greeting = f"serving {', '.join(offered)} at http://{f'[{host}]' if ':' in host else host}:{port}"
+        await Service(store, upstreams, meter, _tell).run(listener, grace_s, greeting)
+
+    with _listen(args.host, args.port) as listener:
+        run_loop(serve(listener))
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "spendgate serve",
+        "Run the gateway as a service. It holds the providers' keys, read from the same variables as `run`;\n"
+        "agents use a token from `spendgate token create` as their API key.\n"
+        "It also answers /health, /metrics, /balance and /report.",
+        "OPENAI_API_KEY=... spendgate serve --port 8787\n"
+        "OPENAI_BASE_URL=http://127.0.0.1:8787/v1 OPENAI_API_KEY=$(spendgate token create team) python my_agent.py",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="0 takes any free one (default: %(default)s)")
+    parser.add_argument("--store", metavar="URL", help="where budgets and tokens are kept")
+    parser.add_argument(
+        "--grace", default="30s", metavar="TIME", help="how long calls may take to settle at shutdown (default: 30s)"
+    )
+    add_price_flags(parser)
+    return parser
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host or not 0 <= port <= 65535:  # An empty host, as from an unset variable, would mean every address.
+        raise UsageError("give an address for --host, such as 127.0.0.1, and a number from 0 to 65535 for --port")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=socket.SOMAXCONN)
+    except (OSError, TypeError) as error:
+        cause = getattr(error, "strerror", "not an address").partition(" (while")[0]
+        raise UsageError(f"cannot listen on {host!r} port {port} ({cause}); choose another --host or --port") from None
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # A closed or full stderr must not stop the service.
+        os.write(2, os.fsencode(f"spendgate: {message}\n"))

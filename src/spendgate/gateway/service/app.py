@@ -1,0 +1,161 @@
+"""The gateway for many holders of tokens, who share the providers' keys and must not see each other."""
+
+import asyncio
+import gc
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from aiohttp import web
+
+from spendgate.budgets.records import Entry
+from spendgate.budgets.store.store import Store, database_at
+from spendgate.budgets.store.tokens import viewing_key
+from spendgate.calls.gate import Gate
+from spendgate.calls.scope import Scope
+from spendgate.errors import BudgetExceeded, SpendgateError, StoreError
+from spendgate.gateway.downstream import Downstream
+from spendgate.gateway.routes import Route
+from spendgate.gateway.server import Gateway
+from spendgate.gateway.service.access import Access
+from spendgate.gateway.service.metrics import Metrics
+from spendgate.gateway.service.pages import Pages
+from spendgate.gateway.upstreams import Upstream
+from spendgate.metering.meter import Meter
+
+Tell = Callable[[str], None]
+
+# With one key for all, whatever a provider stores for one token could be read or deleted with any other.
+_STORED = re.compile(r"/responses/(?!(?:compact|input_tokens)$)")
+# These would let a client bring a login of its own, or choose which of the key's accounts is billed.
+_ACCOUNT_HEADERS = ("cookie", "openai-organization", "openai-project", "x-goog-user-project")
+_ACCOUNT_FIELDS = ("access_token=", "oauth_token=")
+_STORE_DOWN = "spendgate cannot use its store just now, so it lets nothing through"
+_REPEAT_S = 10.0  # How often the same trouble is logged.
+_LAST_FLUSH_S = 5.0
+
+
+def is_offered(upstream: Upstream) -> bool:
+    """Whether the operator set this provider up: with a key, or with the address of a server that needs none."""
+    return bool(upstream.keys) or upstream.base_url != upstream.provider.default_url
+
+
+class _Everyone(Scope):
+    """Above every token's scope. It limits nothing, and hears of every call."""
+
+    def __init__(self, gate: Gate, tell: Tell) -> None:
+        super().__init__(gate, "serve")
+        self.metrics = Metrics(lambda: len(self.holds), lambda: len(gate.queue))
+        self._tell = tell
+
+    def record(self, entry: Entry) -> None:
+        self.metrics.calls.labels(entry.state).inc(entry.model_calls)
+
+    def refused(self, error: SpendgateError) -> None:
+        self.metrics.refusals.labels(error.details.get("limit", error.code)).inc()
+
+    def breached(self, error: BudgetExceeded) -> None:
+        self.metrics.breaches.inc()
+        self._tell("a provider billed a call above its hold; it is booked in full and marked as a breach")
+
+
+class Service(Gateway):
+    def __init__(self, store_url: str, upstreams: Mapping[str, Upstream], meter: Meter, tell: Tell) -> None:
+        super().__init__(upstreams, meter, self._scope_of)
+        self._store, lookups, archive = (Store(database_at(store_url)) for _ in range(3))
+        lookups.read("SELECT 1")  # A store that cannot be used is reported before any client comes.
+        self._tell = tell
+        self._told_at = -_REPEAT_S
+        self._everyone = _Everyone(Gate(self._store), tell)
+        self._scopes: dict[str, Scope] = {}
+        self._access = Access(lookups)
+        self._pages = Pages(self._store, archive, self._access, self._everyone.metrics)
+
+    async def run(self, listener: socket.socket, grace_s: float, greeting: str) -> None:
+        """Until SIGTERM or SIGINT. Calls in flight then get the grace to settle, unless a second signal comes."""
+        loop, ending = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, lambda: self._cut_short() if ending.is_set() else ending.set())
+        self._meter.prices.preload()
+        gc.freeze()  # What is loaded by now stays, and need not be walked by each collection.
+        await self.start(listener)
+        self._tell(greeting)
+        await ending.wait()
+        if holds := len(self._everyone.holds):
+            self._tell(f"stopping; calls in flight ({holds}) have {grace_s:g} s to settle, or are charged in full")
+        await self.stop(grace_s)
+        await self._last_flush()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._stopping:
+            response = web.json_response({"error": {"message": "the gateway is shutting down; try again"}}, status=503)
+            response.force_close()
+            return response
+        if request.path in self._pages:
+            try:
+                return await self._pages.handle(request)
+            except StoreError as error:
+                return web.json_response({"error": self._hidden(error).message}, status=503)
+        if any(name in request.headers for name in _ACCOUNT_HEADERS):
+            kept = [(name, value) for name, value in request.headers.items() if name.lower() not in _ACCOUNT_HEADERS]
+            request = request.clone(headers=kept)
+        started, metrics = time.monotonic(), self._everyone.metrics
+        answer = await super().handle(request)
+        metrics.requests.labels(answer.status).inc()
+        metrics.seconds.observe(time.monotonic() - started)
+        return answer
+
+    async def _scope(self, route: Route) -> Scope | None:
+        # A token in the path would end up in logs, and is how `run` lets an agent's own login through.
+        return None if route.path_token else await super()._scope(route)
+
+    async def _scope_of(self, token: str) -> Scope | None:
+        try:
+            name = await self._access.budget(viewing_key(token))
+        except StoreError as error:
+            raise self._hidden(error) from None
+        if name is None:
+            return None
+        if name not in self._scopes:
+            self._scopes[name] = Scope(self._everyone.gate, name, parent=self._everyone, shared=[name])
+        return self._scopes[name]
+
+    async def _serve(self, client: Downstream, scope: Scope) -> web.StreamResponse:
+        route = client.route
+        if not is_offered(route.upstream):
+            provider = route.upstream.provider
+            variable = next(iter(provider.key_variables))
+            return await client.fail(403, f"this gateway has no {provider.name} key; its operator can set {variable}")
+        if _STORED.match(route.path):
+            return await client.fail(403, "a token cannot read or change stored responses, as all tokens share one key")
+        if "_token=" in route.query:
+            fields = [field for field in route.query.split("&") if not field.startswith(_ACCOUNT_FIELDS)]
+            client.route = route._replace(query="&".join(fields))
+        try:
+            return await super()._serve(client, scope)
+        except StoreError as error:
+            raise self._hidden(error) from None
+
+    def _hidden(self, error: StoreError) -> StoreError:
+        """Where the store is, and what ails it, is for the operator alone."""
+        if time.monotonic() - self._told_at >= _REPEAT_S:
+            self._told_at = time.monotonic()
+            self._tell(error.message)
+        return StoreError(_STORE_DOWN)
+
+    def _cut_short(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+    async def _last_flush(self) -> None:
+        give_up = time.monotonic() + _LAST_FLUSH_S
+        while time.monotonic() < give_up:
+            with suppress(StoreError):
+                return await asyncio.to_thread(self._store.flush)
+            await asyncio.sleep(0.25)
+        raise StoreError(
+            f"the last settlements did not reach {self._store.database.name}, so those calls stay charged in full"
+        )

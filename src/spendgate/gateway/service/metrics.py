@@ -1,0 +1,44 @@
+"""Prometheus metrics. Those that anybody may read hold no amount and no budget's name."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+
+from spendgate.budgets.admission import Balance
+
+_UNITS = (("usd", 10**9), ("tokens", 1), ("model_calls", 1), ("tool_calls", 1))
+_SECONDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self, in_flight: Callable[[], int], waiting: Callable[[], int]) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        Gauge("spendgate_calls_in_flight", "Calls that have a hold", registry=registry).set_function(in_flight)
+        Gauge("spendgate_calls_waiting", "Calls that wait for room", registry=registry).set_function(waiting)
+        self.requests = Counter("spendgate_requests", "Requests to providers' APIs", ["status"], registry=registry)
+        self.calls = Counter("spendgate_calls", "Model calls, by how they ended", ["state"], registry=registry)
+        self.refusals = Counter("spendgate_refusals", "Calls refused, by limit", ["limit"], registry=registry)
+        self.breaches = Counter("spendgate_breaches", "Calls billed above their hold", registry=registry)
+        self.seconds = Histogram("spendgate_request_seconds", "Time to answer", buckets=_SECONDS, registry=registry)
+
+    def text(self, balance: Balance | None) -> bytes:
+        """With the figures of the one budget that the reader may see, if any."""
+        return generate_latest(self._registry) + (generate_latest(_Figures(balance)) if balance else b"")
+
+
+class _Figures:
+    def __init__(self, balance: Balance) -> None:
+        self._balance = balance
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        name, caps, spent, held, _ = self._balance
+        for figure, amounts in (("cap", caps), ("spent", spent), ("held", held)):
+            for (unit, per_unit), amount in zip(_UNITS, amounts, strict=True):
+                if amount is not None:
+                    family = GaugeMetricFamily(
+                        f"spendgate_budget_{figure}_{unit}", f"{figure.title()} in this period", labels=["budget"]
+                    )
+                    family.add_metric([name], amount / per_unit)
+                    yield family

@@ -1,0 +1,143 @@
+"""Budgets, calls and servers for the tests of this folder."""
+
+import os
+import re
+import subprocess
+import sys
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import NamedTuple
+
+import httpx2
+
+from spendgate.budgets.admission import Demand
+from spendgate.budgets.money import nano_up, to_usd
+from spendgate.budgets.records import Line, Outcome
+from spendgate.budgets.store import admin, tokens
+from spendgate.budgets.store.balances import Settings
+from spendgate.budgets.store.store import Store, database_at, open_store
+from spendgate.calls.admit import take_turn_blocking
+from spendgate.calls.gate import Gate, Ticket
+from spendgate.calls.scope import Scope
+
+SPENDGATE = [sys.executable, "-m", "spendgate"]
+CHAT = {"model": "gpt-4o", "max_tokens": 100, "messages": [{"role": "user", "content": "Count some sheep."}]}
+
+# Makes CHAT's call as many times as its argument says, or until it is refused, and then prints the refusal.
+AGENT = f"""
+import json, os, sys, urllib.error, urllib.request
+headers = {{"authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "content-type": "application/json"}}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+try:
+    for _ in range(int(sys.argv[1])):
+        urllib.request.urlopen(urllib.request.Request(url, json.dumps({CHAT}).encode(), headers)).read()
+except urllib.error.HTTPError as error:
+    print(json.load(error)["error"]["message"])
+"""
+
+
+def nano(usd):
+    return nano_up(Decimal(usd))
+
+
+class Clock:
+    """Stands in for a database's clock."""
+
+    def __init__(self, moment="2026-05-13T12:00Z"):
+        self.set(moment)
+
+    def set(self, moment):
+        self.now = datetime.fromisoformat(moment).timestamp()
+
+    def store(self, database):
+        begin, read = database.begin, database.read
+        database.begin = lambda wait: begin(wait) and self.now
+        database.read = lambda *query: (self.now, read(*query)[1])
+        return Store(database, background=False)
+
+
+def connect(url):
+    """A connection of its own, as another process would have."""
+    return Store(database_at(url))
+
+
+def _store(store):
+    return open_store(store) if isinstance(store, str) else store
+
+
+def set_budget(store, name, usd=None, *, tokens=None, calls=None, tools=None, **settings):
+    with _store(store).transaction() as transaction:
+        admin.set_budget(transaction, name, Settings((usd and nano(usd), tokens, calls, tools), **settings), "tester")
+
+
+def new_token(store, name, lifetime=None):
+    with _store(store).transaction() as transaction:
+        return tokens.create_token(transaction, name, lifetime)[0]
+
+
+def balance(store, name):
+    with _store(store).transaction() as transaction:
+        return transaction.shared(name).balance
+
+
+def spent_and_held(store, name):
+    found = balance(store, name)
+    return to_usd(found.spent.nano_usd), to_usd(found.held.nano_usd)
+
+
+def usd(*amounts):
+    return tuple(map(Decimal, amounts))
+
+
+class Fee(NamedTuple):
+    """A call whose worst case is a fixed price."""
+
+    demand: Demand
+    model: str = "flat"
+    label: str = ""
+
+    def worst_case(self, limit):
+        return (Line(self.model, fee_nano=self.demand.fixed_nano),)
+
+
+def hold(store, name, worst_usd, label=""):
+    quote = Fee(Demand(nano(worst_usd), 0, 0, 0), label=label)
+    return take_turn_blocking(Ticket(Scope(Gate(store), "run", shared=[name]), quote, may_wait=False))
+
+
+def settle(held, cost_usd):
+    held.settle(Outcome("settled", (Line("flat", fee_nano=nano(cost_usd)),)))
+
+
+def spend(store, name, cost_usd):
+    settle(hold(store, name, cost_usd), cost_usd)
+    store.flush()
+
+
+class Server:
+    def __init__(self, store, env, flags):
+        command = [*SPENDGATE, "serve", "--port", "0", *flags]
+        environment = {**os.environ, **env, "SPENDGATE_STORE": store}
+        self.process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+
+    @cached_property
+    def url(self):
+        greeting = self.process.stderr.readline()
+        assert "serving" in greeting, greeting
+        return re.search(r"http://\S+", greeting)[0]
+
+    def request(self, method, path, token=None, headers=(), **options):
+        headers = dict(headers) | ({"authorization": f"Bearer {token}"} if token else {})
+        return httpx2.request(method, self.url + path, headers=headers, timeout=60, verify=False, **options)
+
+    def get(self, path, token=None):
+        return self.request("GET", path, token)
+
+    def chat(self, token, **fields):
+        return self.request("POST", "/v1/chat/completions", token, json=CHAT | fields)
+
+    def stop(self):
+        """Its exit code, and what it logged."""
+        self.process.terminate()
+        return self.process.wait(60), self.process.stderr.read()
