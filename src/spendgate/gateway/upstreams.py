@@ -54,6 +54,8 @@ PROVIDERS = (
         ("OPENROUTER_BASE_URL", "OPENROUTER_API_BASE"),
         {"OPENROUTER_API_KEY": BEARER},
     ),
+    # Where Codex spends a ChatGPT login. There is no key for it.
+    Provider("chatgpt", "openai", "https://chatgpt.com/backend-api/codex", ("SPENDGATE_CHATGPT_URL",), {}),
 )
 
 
