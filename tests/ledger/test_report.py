@@ -37,7 +37,7 @@ def test_the_report_adds_ledgers_up_by_model_and_step(spendgate, session, tmp_pa
         "The cache saved $0.0156: 8,000 tokens read, 8,000 written.",
     ]
     assert {"claude-opus-5 2 11,850 $0.3248 67%", "plan 1 9,200 $0.0360 7%"} <= set(lines)
-    assert lines[lines.index("Dearest calls Tokens Cost") + 1] == "step 5 · sign off · claude-opus-5 6,800 $0.1980"
+    assert lines[lines.index("Dearest calls Tokens Cost") + 1] == "step 5, sign off, claude-opus-5 6,800 $0.1980"
     assert "<dd>$0.4870" in (tmp_path / "page.html").read_text()
 
 

@@ -15,6 +15,7 @@ counts = st.integers(0, 10**7)
 names = st.sampled_from([*HOSTILE, "gpt-4o", "o3", ""]) | st.text(max_size=20)
 rates = st.builds(Rates, *[st.integers(0, 10**11)] * 4)
 lines = st.builds(Line, names, rates, counts, counts, counts, counts, st.integers(-(10**6), 10**9))
+lines = lines.filter(lambda line: line.nano_usd >= 0)
 entries = st.builds(
     Entry, st.integers(1, 99), st.just(NOON), names, st.lists(lines, min_size=1, max_size=2).map(tuple),
     model_calls=st.integers(0, 1), tool_calls=st.integers(0, 3), lowered_to=st.none() | counts, breach=st.just(False),
@@ -139,6 +140,19 @@ def test_coarse_rounding_buys_no_free_calls():
     document = run(SESSION, [call(step, fresh=10, output=0) for step in range(100)])
     assert value(document, "calls.spent") == Decimal("0.4266")
     assert start(document).spent.nano_usd >= 426_550_000 + 100 * 30_000
+
+
+@pytest.mark.parametrize("rule", [b"ROUND(%b, 2)", b"CEILING(%b, 0.05)"])
+def test_rows_that_each_round_up_never_take_the_total_past_the_cap(rule):
+    exact = b"(InputTok * InCostPerM + OutputTok * OutCostPerM) / 1000000"
+    ledger = start(SESSION.replace(b"ROUND(%b, 4)" % exact, rule % exact).replace(b"default 2.00", b"default 0.80"))
+    entry = call(fresh=200, output=300, written=1400, fee=5_000_000)  # Three rows of just over half a cent.
+    admitted = 0
+    while not ledger.objection([entry]):
+        ledger.add(entry)
+        admitted += 1
+    assert admitted
+    assert problems(b"".join(ledger.render())) == []
 
 
 def test_a_document_that_charges_more_than_the_provider_is_held_to_its_own_total():

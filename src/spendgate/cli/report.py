@@ -67,7 +67,7 @@ def _sections(title: str, cap_nano: int | None, summary: Summary) -> list[str]:
         sections.append(_table([(noun, "Calls", "Tokens", "Cost", "Share"), *rows]))
     calls = [
         (
-            shown(" · ".join(filter(None, [f"step {entry.step}", entry.label, entry.lines[0].model, *notes(entry)]))),
+            shown(", ".join(filter(None, [f"step {entry.step}", entry.label, entry.lines[0].model, *notes(entry)]))),
             f"{entry.amount.tokens:,}",
             money(entry.amount.nano_usd),
         )

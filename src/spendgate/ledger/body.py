@@ -1,6 +1,8 @@
 """The rows that a run adds to the table of calls: their text, their digest and the totals that follow from them."""
 
 from collections.abc import Sequence
+from decimal import Decimal
+from functools import cached_property
 
 from spendgate.budgets.money import usd_text
 from spendgate.budgets.records import Entry, Line, Rates
@@ -39,6 +41,19 @@ class Body:
 
     def trial(self, entries: Sequence[Entry]) -> Evaluation:
         return self._book.tally.trial([self._inputs(self._layout.worst_case(entry)) for entry in entries])
+
+    def rounding_usd(self, entries: Sequence[Entry]) -> Decimal:
+        """How much more than their one row each these calls could add, if recorded as several that all round up."""
+        return sum(self._layout.most_rows(entry) - 1 for entry in entries) * self._least_cost
+
+    @cached_property
+    def _least_cost(self) -> Decimal:
+        """One step of the Cost rule's rounding, or what it charges for next to nothing if that is more."""
+        crumb = self.trial([Entry(1, 0.0, "", (Line("model", Rates(input=1), 1),))])
+        rule = self._book.sheet.columns["Cost"].rule
+        step = Decimal(f"1e-{(rule and crumb.widths[rule]) or 0}")
+        cost = crumb.columns.get("calls.Cost", [step])[-1]
+        return max(step, cost) if isinstance(cost, Decimal) else step
 
     def extend(self, entries: Sequence[Entry]) -> None:
         for start in range(0, len(entries), BATCH):

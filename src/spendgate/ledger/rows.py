@@ -70,6 +70,11 @@ class Layout:
         line = Line(entry.lines[0].model, Rates._make(rates), fresh, written, read, output, fee_nano)
         return self._row(entry, line, notes(entry), first=True)
 
+    def most_rows(self, entry: Entry) -> int:
+        """How many rows this worst case may take once its real usage is known."""
+        fee_rows = 0 if "Fee" in self._headers else sum(line.fee_nano != 0 for line in entry.lines)
+        return sum(1 + len(self._missing) * any(line.rates) for line in entry.lines) + fee_rows
+
     def _pieces(self, line: Line) -> Iterator[tuple[str, Line]]:
         """The line, then a row of plain input for each rate that has no columns, so that the Cost rule stays true."""
         extras = []

@@ -53,7 +53,13 @@ class RunLedger:
     def objection(self, projected: Sequence[Entry]) -> str | None:
         """With these worst cases added, the assert that fails or cannot be evaluated, if any does."""
         self._catch_up()
-        return next(iter(self._book.problems(self._body.trial(projected))), None)
+        after = self._body.trial(projected)
+        if problems := self._book.problems(after):
+            return problems[0]
+        spent, budget = number(after, "calls.spent"), number(after, "rates.budget")
+        if spent is not None and budget is not None and spent + self._body.rounding_usd(projected) > budget:
+            return f"assert spent <= rates.budget: {spent:f} leaves no room to round up a row for each rate"
+        return None
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
