@@ -1,0 +1,1 @@
+"""Budgets and deadlines in Python: `harness.yaml`, its tasks, and instrumented clients."""

@@ -1,0 +1,132 @@
+"""A spec with everything that it names imported and checked."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spendgate.errors import SpecError
+from spendgate.harness.hooks import check_reach, install
+from spendgate.harness.outputs import Shape, compile_rules
+from spendgate.harness.plugins import Declared, Registry, import_object
+from spendgate.harness.prompts import Prompt, find_prompt
+from spendgate.harness.providers import scripted
+from spendgate.harness.providers.base import Backend, no_price
+from spendgate.harness.providers.local import PluginBackend
+from spendgate.harness.spec import schema
+from spendgate.harness.spec.effective import EffectiveSpec
+from spendgate.harness.state import MemoryRuns, Runs, SqliteRuns
+from spendgate.harness.tools import Tool, load_tools
+from spendgate.harness.values import ToolDefinition
+from spendgate.metering.meter import Meter
+from spendgate.metering.prices import PriceBook
+
+_PROVIDERS = ("scripted", "openai.chat", "anthropic.messages")
+
+
+class Task(NamedTuple):
+    name: str | None
+    spec: schema.Task
+    tools: Mapping[str, Tool]
+    definitions: tuple[ToolDefinition, ...]
+    prompt: Prompt | None = None
+    input: Shape | None = None
+    output: Shape | None = None
+    runner: Any = None
+    resumable: bool = False
+    runner_name: str = ""
+    reaches: frozenset[str] = frozenset()
+
+
+class App:
+    def __init__(self, spec: EffectiveSpec, handlers: Mapping[str, Callable[..., Any]], direct: Declared) -> None:
+        self.effective, self.spec, self._root = spec, spec.spec, spec.root
+        self.registry = Registry(spec.stack.roots)
+        self.chains = install(spec, self.registry)
+        self.chains["output.before"] += compile_rules(spec)
+        self.meter = Meter(PriceBook(spec.prices))
+        self.backend = self._backend()
+        self.tools = load_tools(spec, handlers)
+        self.on_approval = self._approval_handler()
+        self.tasks: dict[str | None, Task] = {name: self._task(name, direct) for name in self.spec.tasks}
+        self.tasks[None] = Task(None, schema.Task(), self.tools, tuple(t.definition for t in self.tools.values()))
+        state, name = self.spec.state, self.spec.metadata.name
+        path = Path(state.path).expanduser().absolute()
+        self.runs: Runs = SqliteRuns(path, name) if state.use == "sqlite" else MemoryRuns()
+
+    def model_for(self, alias: str | None) -> str | None:
+        return self.spec.models.aliases.get(alias, alias) if alias else None
+
+    def _backend(self) -> Backend | None:
+        models, at = self.spec.models, ("models",)
+        if models.provider is None:
+            schema.check(schema.Strict, models.model_extra, self._root, at)
+            return None
+        if models.provider == "scripted":
+            return scripted.Scripted(
+                schema.check(scripted.Settings, models.model_extra, self._root, at), self.meter.prices
+            )
+        if models.provider == "openai.chat":
+            from spendgate.harness.providers import openai  # An offline spec is spared the HTTP client's import.
+
+            return openai.OpenAIChat(schema.check(openai.Settings, models.model_extra, self._root, at), self.meter)
+        if models.provider == "anthropic.messages":
+            from spendgate.harness.providers import anthropic
+
+            settings = schema.check(anthropic.Settings, models.model_extra, self._root, at)
+            return anthropic.AnthropicMessages(settings, self.meter)
+        declared = self.registry.find("provider", models.provider, self._root, (*at, "provider"), _PROVIDERS)
+        return PluginBackend(self.meter.prices, declared.build(models, self._root, at).generate)
+
+    def _approval_handler(self) -> Any:
+        approvals = self.spec.approvals
+        if approvals.use != "callback":
+            return None
+        return import_object(approvals.handler or "", self._root, ("approvals", "handler"))
+
+    def _task(self, name: str, direct: Declared) -> Task:
+        task, root, at = self.spec.tasks[name], self._root, ("tasks", name)
+        for field, names in ((("tools",), task.tools), (("approvals", "tools"), task.approvals.tools)):
+            if missing := [tool for tool in names if tool not in self.tools]:
+                known = ", ".join(self.tools) or "none; see tools.manifests"
+                raise root.error((*at, *field), f"no tool {missing[0]!r}; the tools are {known}")
+        runner = direct
+        if task.runner.use == "direct":
+            self._check_model(name)
+        else:
+            runner = self.registry.find("runner", task.runner.use, root, (*at, "runner", "use"), ["direct"])
+        check_reach(f"tasks.{name}: runner {runner.name}", runner.hooks, [self.effective.run_budget(name)], self.chains)
+        tools = {tool: self.tools[tool] for tool in task.tools}
+        input_shape = Shape(task.input, root, (*at, "input")) if task.input else None
+        return Task(
+            name,
+            task,
+            tools,
+            tuple(tool.definition for tool in tools.values()),
+            self._prompt(name, input_shape),
+            input_shape,
+            Shape(task.output, root, (*at, "output")) if task.output else None,
+            runner.build(task.runner, root, (*at, "runner")),
+            runner.resumable,
+            runner.name,
+            runner.hooks,
+        )
+
+    def _check_model(self, name: str) -> None:
+        at = ("tasks", name, "model")
+        if self.backend is None:
+            raise self._root.error(at[:2], f"a direct task needs models.provider: {', '.join(_PROVIDERS)}")
+        models = self.spec.models
+        model = self.model_for(self.spec.tasks[name].model or models.default or (models.model_extra or {}).get("model"))
+        if model is None and models.provider in _PROVIDERS[1:]:
+            raise self._root.error(at, "name a model here, or in models.default")
+        if self.effective.run_budget(name).max_usd is not None and not self.backend.is_priced(model):
+            raise self._root.error(at, no_price(model or models.provider))
+
+    def _prompt(self, name: str, input_shape: Shape | None) -> Prompt | None:
+        if not (reference := self.spec.tasks[name].prompt):
+            return None
+        try:
+            file = find_prompt(self.effective.folder / self.spec.prompts.dir, reference)
+            return Prompt(file, input_shape.fields if input_shape else None)
+        except SpecError as error:
+            raise self._root.error(("tasks", name, "prompt"), error.message) from None

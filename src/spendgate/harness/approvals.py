@@ -1,0 +1,103 @@
+"""Who must approve a call, and what an answer does to a waiting run."""
+
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from spendgate.errors import PolicyDenied, RunBlocked, RunEscalated, RunInterrupted, ValidationFailed
+from spendgate.harness.app import App, Task
+from spendgate.harness.events import Suspend
+from spendgate.harness.state import Grant, Progress
+from spendgate.harness.tools import Tool
+from spendgate.harness.values import ApprovalRequest, Decision, ToolCall, ToolDefinition, as_data
+
+
+def setting(app: App, task: Task, name: str) -> Any:
+    own = getattr(task.spec.approvals, name)
+    return getattr(app.spec.approvals, name) if own is None else own
+
+
+def asks_for_tool(app: App, task: Task, progress: Progress, tool: Tool, call: ToolCall) -> list[Suspend]:
+    """Every reason in the spec why this call needs approval."""
+    asks = []
+    if tool.approval and tool.spec.approval:
+        variables = {
+            "args": call.arguments,
+            "tool": as_data(tool.definition),
+            "principal": as_data(progress.principal),
+            "tenant": progress.tenant,
+            "task": task.name,
+            "labels": [],
+        }
+        if tool.approval.holds(variables) is not False:
+            asks.append(Suspend(f"the manifest of {call.name} requires approval", tool.spec.approval.approver_role))
+    if call.name in task.spec.approvals.tools:
+        asks.append(Suspend(f"the task requires approval for {call.name}"))
+    if app.spec.tools.approval_by_risk.get(tool.spec.risk) == "required":
+        asks.append(Suspend(f"a tool of {tool.spec.risk} risk requires approval"))
+    return asks
+
+
+def unanswered(app: App, task: Task, asks: Iterable[Suspend], grant: Grant | None) -> Suspend | None:
+    """The first ask that the approvals so far do not meet. One that names a role needs somebody who has it."""
+    default_role = setting(app, task, "approver_role")
+    named = [ask.replace(approver_role=ask.approver_role or default_role) for ask in asks]
+    for ask in sorted(named, key=lambda ask: ask.approver_role is None):
+        if not (grant and grant.decision and ask.approver_role in (None, *grant.roles)):
+            return ask
+    return None
+
+
+def new_request(
+    app: App,
+    task: Task,
+    run_id: str,
+    ask: Suspend,
+    now: datetime,
+    subject: tuple[ToolCall | None, ToolDefinition | None, Any],
+) -> ApprovalRequest:
+    call, tool, output = subject
+    expires_at = now + setting(app, task, "timeout")
+    approval_id = f"apr_{os.urandom(12).hex()}"
+    return ApprovalRequest(approval_id, run_id, ask.reason, ask.approver_role, call, tool, now, expires_at, output)
+
+
+def checked(request: ApprovalRequest, decision: Decision) -> Decision:
+    """Raises where the answer can't be taken, which leaves the request open."""
+    verdict, approver, edited_args = decision.decision, decision.approver, decision.edited_args
+    if verdict not in ("approve", "edit", "reject"):
+        raise ValidationFailed(f"a decision is approve, edit or reject; got {verdict!r}")
+    if request.approver_role is not None and request.approver_role not in approver.roles:
+        raise PolicyDenied(
+            f"this approval needs the role {request.approver_role!r}, which {approver.id!r} lacks; "
+            "pass approver=Principal(id, roles=[...])"
+        )
+    if verdict == "edit" and request.call is None:
+        raise ValidationFailed("an output can be approved or rejected, but not edited")
+    if (verdict == "edit") != isinstance(edited_args, dict):
+        raise ValidationFailed(
+            "`edit` needs edited_args, a dict of the tool's arguments, and no other decision takes it"
+        )
+    try:
+        return decision.replace(edited_args=as_data(edited_args))
+    except (ValueError, TypeError):
+        raise ValidationFailed("edited_args must be JSON data") from None
+
+
+def granted(grant: Grant, decision: Decision) -> Grant:
+    """Edited arguments void the approvals of the old ones."""
+    if decision.decision == "edit":
+        return Grant(grant.subject, decision.approver.roles, decision.edited_args, decision)
+    return Grant(grant.subject, (*grant.roles, *decision.approver.roles), grant.edited_args, decision)
+
+
+def refusal(app: App, task: Task, decision: Decision, late: bool) -> RunInterrupted | None:
+    """What ends the run instead, where the answer is no or came too late."""
+    if late:
+        kind = RunEscalated if setting(app, task, "on_timeout") == "escalate" else RunBlocked
+        return kind("the approval was not answered in time", {"hook": "approval.resolved", "code": "approval_timeout"})
+    if decision.decision == "reject":
+        message = f"{decision.approver.id} rejected the request" + (f": {decision.reason}" if decision.reason else "")
+        return RunBlocked(message, {"hook": "approval.resolved", "code": "approval_rejected"})
+    return None

@@ -1,0 +1,228 @@
+"""Starting, pausing, answering and recovering runs, and keeping their saved state true."""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from spendgate.budgets.limits import Limits
+from spendgate.calls.run import Location
+from spendgate.calls.scope import Scope
+from spendgate.errors import InternalError, NotFound, SpendgateError, UsageError
+from spendgate.harness import accounts, approvals, lifecycle
+from spendgate.harness.app import App
+from spendgate.harness.clock import Clock
+from spendgate.harness.context import ACTIVE, RunContext
+from spendgate.harness.current import CURRENT
+from spendgate.harness.lifecycle import Ending
+from spendgate.harness.state import Progress, Saved, SqliteRuns
+from spendgate.harness.threads import call_app
+from spendgate.harness.values import Budget, Decision, Principal, RunResult, RunStatus, Usage, as_data
+
+POLL_S = 0.02
+
+Overrides = Mapping[str, object] | Budget | Limits | None
+
+
+def as_principal(who: Principal | str) -> Principal:
+    if not isinstance(who, Principal):
+        return Principal(str(who))
+    return Principal(who.id, (who.roles,) if isinstance(who.roles, str) else tuple(who.roles), as_data(who.attrs))
+
+
+class Engine:
+    def __init__(self, app: App, clock: Clock, parent: str | None, store: Location | None) -> None:
+        self.app, self.clock = app, clock
+        self._runs = app.runs
+        self._parent, self._store = parent, store
+        self._live: dict[str, RunContext] = {}
+        self._paused_in: dict[str, Scope] = {}  # The budget that a waiting run was started inside.
+
+    def plan(
+        self,
+        task: str | None,
+        *,
+        budget: Overrides = None,
+        principal: Principal | str = "anonymous",
+        tenant: str = "default",
+        attributes: Mapping[str, Any] | None = None,
+        ledger: Location | None = None,
+        parent: str | None = None,
+    ) -> Progress:
+        """Everything about a run that can be refused before it exists."""
+        if isinstance(budget, Budget):
+            budget = {name: value for name, value in msgspec.structs.asdict(budget).items() if value is not None}
+        limits = self.app.effective.run_budget(task, budget)
+        if not isinstance(parent, str | None):
+            raise UsageError("`parent` is the name of a shared budget; to spend from a block, run inside it")
+        return Progress(
+            f"run_{os.urandom(12).hex()}",
+            task,
+            limits,
+            self.clock.now(),
+            as_principal(principal),
+            tenant,
+            dict(attributes or ()),
+            None if ledger is None else os.path.abspath(ledger),
+            tuple(name for name in (parent, self._parent) if name is not None),
+        )
+
+    def context(self, progress: Progress, parent: Scope | None, *, durable: bool = True) -> RunContext:
+        if progress.task not in self.app.tasks:
+            raise NotFound(f"the run belongs to the task {progress.task!r}, which this spec no longer has")
+        run = accounts.open_budget(progress, parent, self._store, self._runs if durable else None, self.clock)
+        run.meter = self.app.meter if self.app.spec.models.prices else None
+        return RunContext(self.app, self.app.tasks[progress.task], progress, run, self.clock)
+
+    def open(self, progress: Progress, idempotency_key: str | None = None) -> RunContext | str:
+        """A new run, claimed and on record, or the id of the run that already has this key."""
+        self._runs.claim(progress.run_id)
+        ctx = None
+        try:
+            key = None if idempotency_key is None else json.dumps([progress.tenant, progress.task, idempotency_key])
+            first = self._runs.first_with(key) if key else None
+            if first is None:
+                ctx = self.context(progress, CURRENT.get())
+                progress.spent, ctx.keep = ctx.run.spent, bool(key)
+                first = self._runs.create(lifecycle.snapshot(ctx, RunStatus.RUNNING), key)
+            if ctx and first == progress.run_id:
+                self._live[first] = ctx
+                return ctx
+            return first
+        finally:
+            if progress.run_id not in self._live:
+                self._runs.release(progress.run_id)
+                if ctx:
+                    ctx.run.close()
+
+    async def drive(self, ctx: RunContext, work: Coroutine[Any, Any, Any]) -> RunResult:
+        """Do the work of an open run until it ends or pauses."""
+        ctx.worker = lifecycle.start(ctx, work)
+        ending = lifecycle.CANCELLED
+        try:
+            ending = await lifecycle.supervise(ctx, ctx.worker)
+        finally:
+            result = await self.conclude(ctx, ending)
+        return await self._announce(result) if result.approval and self.app.on_approval else result
+
+    async def conclude(self, ctx: RunContext, ending: Ending) -> RunResult:
+        lifecycle.seal(ctx)
+        try:
+            if ending[0] is RunStatus.AWAITING_APPROVAL:
+                ending = lifecycle.pause(ctx)
+            if ending[0].final:
+                ending = await lifecycle.fire_last_hooks(ctx, ending)
+        finally:
+            result = self._put_away(ctx, ending)
+        return result
+
+    def _put_away(self, ctx: RunContext, ending: Ending) -> RunResult:
+        """The result is saved ahead of the journal's removal, so that a crash between the two forgets nothing."""
+        saved, still_needed = lifecycle.snapshot(ctx, *ending), True
+        try:
+            self._runs.save(saved, keep=ctx.keep or not ending[0].final)
+            still_needed = not ending[0].final
+            if still_needed and ctx.run.ancestors:
+                self._paused_in[ctx.run_id] = ctx.run.ancestors[0]
+        finally:
+            try:
+                ctx.run.close(keep=still_needed)
+            finally:
+                self._live.pop(ctx.run_id, None)
+                self._runs.release(ctx.run_id)
+        return saved.result
+
+    async def _announce(self, result: RunResult) -> RunResult:
+        """Tell `approvals.handler`, which may answer at once. Whatever goes wrong there, the request stays open."""
+        assert result.approval
+        try:
+            answer = await call_app(self.app.on_approval, result.approval)
+        except Exception:
+            logging.getLogger("spendgate").exception("approvals.handler failed; %s is still waiting", result.run_id)
+            return result
+        if not isinstance(answer, Decision):
+            return result
+        return await self.answer(result.run_id, result.approval.approval_id, answer)
+
+    async def answer(self, run_id: str, approval_id: str, decision: Decision) -> RunResult:
+        decision = decision.replace(approver=as_principal(decision.approver))
+        closed = NotFound(f"{run_id} is not waiting for the approval {approval_id}; it may have been answered already")
+        if not self._runs.claim(run_id):
+            raise closed
+        try:
+            saved = self._load(run_id)
+            request, progress = saved.result.approval, saved.progress
+            if not (request and progress and progress.grant and request.approval_id == approval_id):
+                raise closed
+            decision = approvals.checked(request, decision)
+            grant, late = approvals.granted(progress.grant, decision), self.clock.now() > request.expires_at
+            ctx = self._reopen(saved, msgspec.structs.replace(progress, grant=grant, answered=request, late=late))
+        except BaseException:
+            self._runs.release(run_id)
+            raise
+        return await self.drive(ctx, lifecycle.carry_on(ctx))
+
+    async def result(self, run_id: str, *, resume: bool = False, cancel: bool = False) -> RunResult:
+        """A run as it stands. One whose process died is ended here, unless it has an answer to `resume` from."""
+        while (live := self._live.get(run_id)) and live.worker and live is not ACTIVE.get():
+            if cancel:
+                live.scope.stopped = lifecycle.ENDED
+                live.worker.get_loop().call_soon_threadsafe(live.worker.cancel)
+            await asyncio.sleep(POLL_S)
+        saved = self._load(run_id)
+        if saved.result.status.final or not (saved.running or cancel) or not self._runs.claim(run_id):
+            return saved.result
+        try:
+            saved = self._load(run_id)
+            progress = saved.progress
+            resumable = bool(progress and progress.answered)
+            wanted = cancel or (saved.running and (resume or not resumable))
+            ctx = self._reopen(saved, progress) if progress and wanted else None
+        except BaseException:
+            self._runs.release(run_id)
+            raise
+        if ctx is None:
+            self._runs.release(run_id)
+            return saved.result
+        if cancel:
+            return await self.conclude(ctx, lifecycle.CANCELLED)
+        if resumable:
+            return await self.drive(ctx, lifecycle.carry_on(ctx))
+        died = InternalError("the run's process died; calls that were in flight are charged in full")
+        return await self.conclude(ctx, (RunStatus.FAILED, None, died))
+
+    async def settled(self, run_id: str) -> RunResult:
+        """The run once it has ended or paused, wherever it is running."""
+        while (result := await self.result(run_id, resume=True)).status is RunStatus.RUNNING:
+            await asyncio.sleep(POLL_S)
+        return result
+
+    def _load(self, run_id: str) -> Saved:
+        if saved := self._runs.load(run_id):
+            return saved
+        hint = f"in {self._runs.path}" if isinstance(self._runs, SqliteRuns) else "here; see `state.use: sqlite`"
+        raise NotFound(f"there is no run {run_id} {hint}")
+
+    def _reopen(self, saved: Saved, progress: Progress) -> RunContext:
+        """Take a claimed run up again. After a crash, the journal knows of calls that the saved state does not."""
+        with suppress(NotFound):  # The spec may have been tightened while the run waited.
+            progress.limits = progress.limits.tightest(self.app.effective.run_budget(progress.task))
+        outer = self._paused_in.pop(progress.run_id, None)
+        ctx = self.context(progress, outer if outer and not outer.obstacle() else CURRENT.get())
+        ctx.trace, ctx.keep = list(saved.result.trace), True
+        if saved.running:
+            lost = ctx.run.spent.minus(progress.spent)
+            accounts.add_spend(progress, Usage(lost.tokens), lost.nano_usd)
+        progress.spent = ctx.run.spent
+        try:
+            self._runs.save(lifecycle.snapshot(ctx, RunStatus.RUNNING))
+        except SpendgateError:
+            ctx.run.close(keep=True)
+            raise
+        self._live[progress.run_id] = ctx
+        return ctx

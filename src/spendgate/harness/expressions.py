@@ -1,0 +1,71 @@
+"""Conditions in CEL, for validation rules and for approvals."""
+
+import operator
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import msgspec
+from cel_expr_python import cel  # type: ignore[import-untyped]
+
+from spendgate.harness.plugins import Location
+from spendgate.harness.spec.documents import Node
+
+MAX_CHARACTERS = 10_000
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_PROBLEM = re.compile(r"ERROR: <input>:(-?\d+):(-?\d+): (.*)")
+# The checker refuses `size(x) > 1.5` and `1 == 'a'`, which the format allows and the evaluator gets right.
+_MIXED_COMPARISON = re.compile(r"found no matching overload for '(_[<>=!]=?_|@in)'")
+
+
+@cache
+def _environment(variables: tuple[str, ...]) -> cel.Env:
+    """JSON does not tell 2 from 2.0, so integers and doubles mix in arithmetic, which standard CEL forbids."""
+    integer, double = cel.Type.INT, cel.Type.DOUBLE
+    mixed = [
+        cel.FunctionDecl(
+            f"_{sign}_",
+            [
+                cel.Overload(f"{function.__name__}_int_double", double, [integer, double], False, function),
+                cel.Overload(f"{function.__name__}_double_int", double, [double, integer], False, function),
+            ],
+        )
+        for sign, function in _ARITHMETIC.items()
+    ]
+    return cel.NewEnv(variables=dict.fromkeys(variables, cel.Type.DYN), extensions=[cel.CelExtension("mixed", mixed)])
+
+
+class Condition:
+    def __init__(self, text: str, variables: tuple[str, ...], root: Node, at: Location) -> None:
+        if len(text) > MAX_CHARACTERS:
+            raise root.error(at, f"an expression can have at most {MAX_CHARACTERS:,} characters")
+        environment = _environment(variables)
+        try:
+            if environment.compile(text).return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+                raise root.error(at, "the expression must be true or false")
+        except RuntimeError as error:
+            problems = _PROBLEM.findall(str(error)) or [("1", "1", str(error).splitlines()[0])]
+            for _, column, problem in problems:
+                if not _MIXED_COMPARISON.match(problem):
+                    problem = problem.replace("(in container '')", f"(the variables are {', '.join(variables)})")
+                    raise root.error(at, f"{problem}, at character {column}") from None
+        self._program = environment.compile(text, disable_check=True)
+        self._reads = [name for name in variables if name in text]
+
+    def holds(self, variables: Mapping[str, Any]) -> bool | None:
+        """`None` where it can't be evaluated."""
+        data = {name: variables[name] for name in self._reads}
+        try:
+            if b"\\u0000" in msgspec.json.encode(data) and _has_nul(data):
+                return None  # The evaluator would read such a string only up to the NUL.
+            value = self._program.eval(data=data).value()
+        except (RuntimeError, ValueError, TypeError):
+            return None
+        return value if isinstance(value, bool) else None
+
+
+def _has_nul(data: object) -> bool:
+    if isinstance(data, dict):
+        return _has_nul([*data, *data.values()])
+    return any(map(_has_nul, data)) if isinstance(data, list) else isinstance(data, str) and "\0" in data

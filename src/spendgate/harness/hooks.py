@@ -1,0 +1,106 @@
+"""Middleware in its order, and what a chain of it decides."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from spendgate.budgets.limits import Limits
+from spendgate.errors import UnreachableHook
+from spendgate.harness.events import HOOKS, NEVER_FIRED, STRENGTH, Answer, Block, Continue
+from spendgate.harness.plugins import BANDS, Registry
+from spendgate.harness.spec.effective import EffectiveSpec
+from spendgate.harness.spec.schema import MiddlewareItem
+
+_OUTWARD = ("model.after", "tool.after", "run.error", "run.end")  # These unwind, so the baseline has the last word.
+CONTINUE = Continue()
+
+
+class Installed(NamedTuple):
+    source: str
+    band: str
+    function: Callable[..., Any]
+    fails_closed: bool = True
+    timeout_seconds: float | None = None
+
+    async def ask(self, event: Any, envelope: Any) -> tuple[Answer, Block | None]:
+        """Its answer, and its failure if it had one. An exception's text could quote a prompt, so it is dropped."""
+        try:
+            answer = self.function(event, envelope)
+            if inspect.isawaitable(answer):
+                answer = await asyncio.wait_for(answer, self.timeout_seconds)
+            if answer is None:
+                return CONTINUE, None
+            if type(answer) not in STRENGTH or type(getattr(answer, "modified", None) or event) is not type(event):
+                raise TypeError
+            return answer, None
+        except TimeoutError:
+            failure = Block(f"middleware {self.source} timed out", "middleware_timeout")
+        except Exception as error:
+            failure = Block(f"middleware {self.source} raised {type(error).__name__}", "middleware_error")
+        return failure if self.fails_closed else CONTINUE, failure
+
+
+Chains = dict[str, tuple[Installed, ...]]
+
+
+def install(spec: EffectiveSpec, registry: Registry) -> Chains:
+    """The middleware of every hook, in the order that it runs."""
+    items = [
+        found for index, item in enumerate(spec.spec.middleware) if (found := _install(spec, registry, index, item))
+    ]
+    items.sort(key=lambda found: BANDS.index(found[0].band))
+    return {
+        hook: tuple(installed for installed, hooks in items[:: -1 if hook in _OUTWARD else 1] if hook in hooks)
+        for hook in HOOKS
+    }
+
+
+def _install(
+    spec: EffectiveSpec, registry: Registry, index: int, item: MiddlewareItem
+) -> tuple[Installed, frozenset[str]] | None:
+    root, at = spec.root, ("middleware", index)
+    declared = registry.find("middleware", item.use, root, (*at, "use"))
+    node = root.value["middleware"].value[f"[{item.id}]"]
+    # The band that the profiles gave it stands first, so that an app cannot demote a baseline's middleware.
+    named = spec.profiles.get("middleware", f"[{item.id}]", "band")
+    given = named.value if named else None
+    band = (given or declared.band or "baseline") if node.layer.is_profile else None
+    if band != "baseline":
+        band = item.band or declared.band or "app"
+    fail_mode = item.fail_mode or declared.fail_mode
+    if band == "baseline":
+        for keys, leaf in node.leaves():
+            fixed = spec.profiles.get("middleware", f"[{item.id}]", *keys)
+            if not fixed or fixed.plain() != leaf.plain():
+                raise root.error((*at, *keys), "only a profile can add or change middleware in the baseline band")
+        if fail_mode != "closed":
+            raise root.error(
+                at, "a baseline's middleware must fail closed; set `fail_mode: closed` or `band: platform`"
+            )
+    hooks = declared.hooks if item.hooks is None else frozenset(item.hooks)
+    if wider := hooks - declared.hooks:
+        raise root.error(
+            (*at, "hooks"), f"{item.use} does not run at {min(wider)}; this list can only narrow its hooks"
+        )
+    if not item.enabled:
+        return None
+    if never := hooks.intersection(NEVER_FIRED):
+        raise root.error(at, f"spendgate never fires {min(never)}; list the other hooks under `hooks`", UnreachableHook)
+    timeout = declared.timeout if item.timeout is None else item.timeout
+    seconds = None if timeout is None else timeout.total_seconds()
+    return Installed(item.id, band, declared.build(item, root, at), fail_mode == "closed", seconds), hooks
+
+
+def check_reach(who: str, reaches: Iterable[str], limits: Iterable[Limits], chains: Chains) -> None:
+    """Refuse a runner or adapter that would leave a limit or a baseline's middleware unchecked."""
+    needed = {hook for hook, chain in chains.items() if any(installed.band == "baseline" for installed in chain)}
+    for max_usd, max_tokens, max_model_calls, max_tool_calls, _ in limits:
+        if (max_usd, max_tokens, max_model_calls) != (None, None, None):
+            needed |= {"model.before", "model.after"}
+        if max_tool_calls is not None:
+            needed.add("tool.before")
+    if missing := sorted(needed.difference(reaches)):
+        raise UnreachableHook(
+            f"{who} can't reach {', '.join(missing)}, which the baseline needs (RULES R4)", {"hooks": missing}
+        )

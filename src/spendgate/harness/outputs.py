@@ -1,0 +1,95 @@
+"""A task's input and output types, and the rules that an output must pass."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+
+from spendgate.harness.events import Retry
+from spendgate.harness.expressions import Condition
+from spendgate.harness.hooks import Installed
+from spendgate.harness.plugins import Location, import_object
+from spendgate.harness.spec.documents import Node
+from spendgate.harness.spec.effective import EffectiveSpec
+from spendgate.harness.values import as_data, as_json
+
+_FENCE = re.compile(r"^[ \t]*```[^\n`]*$", re.MULTILINE)
+_MAX_PROBLEMS = 20  # Each one is sent back to the model, and billed.
+
+
+class Misfit(ValueError):
+    """Data that is not of a task's type. The message names fields, never their values."""
+
+
+class Shape:
+    """A type that a task names."""
+
+    def __init__(self, reference: str, root: Node, at: Location) -> None:
+        self.type = str if reference == "str" else import_object(reference, root, at)
+        if not isinstance(self.type, type):
+            raise root.error(at, f"{reference} is not a type")
+        self.name: str = self.type.__name__
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(self.type)
+            self.schema = None if self.type is str else self._adapter.json_schema()
+            written = self._adapter.json_schema(mode="serialization")
+        except PydanticUserError:
+            raise root.error(at, f"{reference} has no JSON form; use a Pydantic model, a dataclass or str") from None
+        if reference_to := written.get("$ref"):  # A recursive type.
+            written = written["$defs"][reference_to.rpartition("/")[2]]
+        self.fields = None if written.get("additionalProperties") else list(written.get("properties", ()))
+
+    def build(self, text: str) -> Any:
+        """An instance, from JSON text."""
+        try:
+            return self._adapter.validate_json(text)
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_input=False, include_context=False)[:_MAX_PROBLEMS]
+        if found[0]["type"] == "json_invalid":
+            raise Misfit("the answer is not valid JSON")
+        raise Misfit("; ".join(f"{'.'.join(map(str, each['loc'])) or self.name}: {each['msg']}" for each in found))
+
+    def dump(self, instance: object) -> Any:
+        return self._adapter.dump_python(instance, mode="json", by_alias=True)
+
+    def accept(self, value: object, data: object) -> Any:
+        """The input as an instance. One that the caller built is not validated a second time."""
+        return value if isinstance(value, BaseModel) and type(value) is self.type else self.build(as_json(data))
+
+    def parse(self, answer: object) -> Any:
+        """JSON data from a model's text, or from what is already structured."""
+        if self.type is str:
+            return answer if isinstance(answer, str) else as_json(as_data(answer))
+        return self.dump(self.build(_unfenced(answer) if isinstance(answer, str) else json.dumps(as_data(answer))))
+
+
+def _unfenced(text: str) -> str:
+    """The inside of the one code fence in an answer. No line of valid JSON can look like a fence."""
+    if "```" not in text:
+        return text
+    if len(parts := _FENCE.split(text.replace("\r\n", "\n"))) == 3:
+        return parts[1]
+    if len(bare := text.strip()) > 6 and bare.startswith("```") and bare.endswith("```"):
+        return bare[3:-3].removeprefix("json")
+    return text
+
+
+def compile_rules(spec: EffectiveSpec) -> tuple[Installed, ...]:
+    """The rules, as the last middleware at `output.before`: they see what the caller would get."""
+
+    def as_middleware(condition: Condition, message: str) -> Any:
+        def rule(event: Any, envelope: Any) -> Retry | None:
+            task = {"name": envelope.task, "version": envelope.task_version}
+            broken = condition.holds({"output": event.output, "input": envelope.input, "task": task})
+            if broken is None:
+                return Retry(f"{message} (the rule couldn't be checked)")
+            return Retry(message) if broken else None
+
+        return rule
+
+    rules = []
+    for index, rule in enumerate(spec.spec.validation.rules):
+        condition = Condition(rule.when, ("output", "input", "task"), spec.root, ("validation", "rules", index, "when"))
+        rules.append(Installed(f"validation.rules[{rule.id}]", "task", as_middleware(condition, rule.message)))
+    return tuple(rules)

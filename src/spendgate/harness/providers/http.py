@@ -1,0 +1,179 @@
+"""What `openai.chat` and `anthropic.messages` share: keys, retries and errors around the metered HTTP client."""
+
+import asyncio
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from datetime import timedelta
+from functools import cache
+from ssl import SSLContext
+from typing import Any, ClassVar
+
+import httpx2
+from pydantic import Field
+
+from spendgate.calls.exchange import Exchange
+from spendgate.calls.scope import Scope
+from spendgate.errors import ProviderError
+from spendgate.harness.clients.transport import AsyncMeteredClient, Binding
+from spendgate.harness.providers.base import Answered, Caller, OnHold
+from spendgate.harness.spec.schema import Duration, Strict
+from spendgate.harness.values import ModelRequest, ModelResponse
+from spendgate.metering.interface import Api, ModelCall, Request
+from spendgate.metering.meter import Meter
+
+COST_HEADER = "x-litellm-response-cost"
+_ERROR_CODE = re.compile(rb'"(?:code|type)": ?"((?!error")[a-z_]{1,60})"')
+_LONGEST_BACKOFF_S = 8
+
+Json = dict[str, Any]
+
+
+class HttpSettings(Strict):
+    base_url: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$")
+    api_key_env: str = Field("", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    timeout: Duration = timedelta(seconds=60)
+    max_retries: int = Field(0, ge=0, le=100)
+    cost_header: str | None = COST_HEADER
+    default_headers: dict[str, str] = Field(default={})
+    hold_stream: bool = False  # No reply is shown before it is whole, so both values mean the same.
+
+
+class _Transient(ProviderError):
+    """A failure that another try might not meet."""
+
+
+class _TaskExchange(Exchange):
+    on_hold: OnHold
+
+    def body(self) -> bytes:
+        assert self.hold
+        self.on_hold(self.hold, self.call.demand)
+        return super().body()
+
+    def _use_tools(self, count: int) -> None:
+        """A task counts each tool call as it runs it, so that one which is refused or waits costs nothing."""
+
+
+class _OneCall(Binding):
+    """Binds a metered client to an exchange that is already open."""
+
+    exchange: Exchange
+
+    def open(self, scope: Scope, request: httpx2.Request) -> Exchange:
+        return self.exchange
+
+
+class HttpBackend(ABC):
+    NAME: ClassVar[str]
+    API: ClassVar[Api]
+    PATH: ClassVar[str]
+    DEFAULT_URL: ClassVar[str]
+
+    def __init__(self, settings: HttpSettings, meter: Meter) -> None:
+        self._http_settings = settings
+        self._meter = meter
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[None, None]]] = {}
+
+    @abstractmethod
+    def _credentials(self, key: str) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _body(self, request: ModelRequest) -> Json: ...
+
+    @abstractmethod
+    def _response(self, reply: Json) -> ModelResponse:
+        """May raise whatever a reply of the wrong shape leads to."""
+
+    @property
+    def _base_url(self) -> str:
+        url = self._http_settings.base_url or os.environ.get(f"{self.API.upper()}_BASE_URL") or self.DEFAULT_URL
+        return url.rstrip("/")
+
+    def is_priced(self, model: str | None) -> bool:
+        return self._meter.prices.rates(model or "", self._base_url) is not None
+
+    async def complete(self, request: ModelRequest, caller: Caller, on_hold: OnHold) -> Answered:
+        """Every try is a model call, with a hold of its own."""
+        headers, body = self._headers(), self._body(request)
+        for tries in range(1, self._http_settings.max_retries + 2):
+            if tries > 1:
+                await asyncio.sleep(min(0.125 * 2**tries, _LONGEST_BACKOFF_S))
+            try:
+                return await self._try(caller.scope, headers, body, on_hold)
+            except _Transient as error:
+                failure = ProviderError(error.message, error.details)
+        raise failure
+
+    def _open(self, body: Json) -> ModelCall:
+        call = self._meter.open(Request(self.API, self._base_url, "POST", self.PATH, "", {}, json.dumps(body).encode()))
+        assert call
+        return call
+
+    def _headers(self) -> dict[str, str]:
+        if os.environ.get("HARNESSWEAVER_TEST_MODE") == "1":
+            raise ProviderError(f"{self.NAME} does not connect while HARNESSWEAVER_TEST_MODE=1; use `scripted`")
+        variable = self._http_settings.api_key_env or f"{self.API.upper()}_API_KEY"
+        if not (key := os.environ.get(variable, "").strip()):
+            raise ProviderError(f"{self.NAME} needs ${variable}")
+        own = {name.lower(): value for name, value in self._http_settings.default_headers.items()}
+        headers = {"content-type": "application/json"} | self._credentials(key) | own
+        if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
+            raise ProviderError(f"{self.NAME}: ${variable} or default_headers holds a character that no header can")
+        return headers
+
+    async def _try(self, scope: Scope, headers: Mapping[str, str], body: Json, on_hold: OnHold) -> Answered:
+        binding = _OneCall(self.API, self._base_url, lambda: scope, self._meter)
+        binding.exchange = exchange = _TaskExchange(scope, self._open(body), self._base_url, True, None)
+        exchange.on_hold = on_hold
+        client = AsyncMeteredClient(await self._client(), binding)
+        try:
+            reply = await client.post(self._base_url + self.PATH, headers=headers)
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            host = self._base_url.partition("://")[2].partition("/")[0].rpartition("@")[2]
+            raise _Transient(f"{self.NAME} got no answer from {host}: {type(error).__name__}") from None
+        status, content, entry = reply.status_code, reply.content, exchange.close()
+        if not 200 <= status < 300:  # Only the error's code is passed on, as its text can quote the prompt or key.
+            codes = b", ".join(_ERROR_CODE.findall(content[:4096])[:2]).decode()
+            kind = _Transient if status in (408, 409, 429) or status >= 500 else ProviderError
+            raise kind(f"{self.NAME} answered HTTP {status}" + (f" ({codes})" if codes else ""), {"status": status})
+        try:
+            response = self._response(json.loads(content))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ProviderError(f"{self.NAME} answered with something that is not a reply; check base_url") from None
+        assert entry
+        return Answered(response, entry)
+
+    async def _name_cost(self, reply: httpx2.Response) -> None:
+        """Put the reported cost under the one header that metering reads."""
+        cost = reply.headers.get(self._http_settings.cost_header or "")
+        reply.headers.pop(COST_HEADER, None)
+        if cost:
+            reply.headers[COST_HEADER] = cost
+
+    async def _client(self) -> httpx2.AsyncClient:
+        """Connections belong to one event loop, so each loop has its own client."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+            timeout_s, hooks = self._http_settings.timeout.total_seconds(), {"response": [self._name_cost]}
+            client = httpx2.AsyncClient(verify=_trust(), timeout=timeout_s, limits=limits, event_hooks=hooks)
+            self._clients[loop] = client, _closes(client, self._clients, loop)
+            await anext(self._clients[loop][1])
+        return self._clients[loop][0]
+
+
+async def _closes(client: httpx2.AsyncClient, clients: dict[Any, Any], loop: object) -> AsyncGenerator[None, None]:
+    """A loop closes its async generators as it shuts down, which is the only notice that it gives."""
+    try:
+        yield
+    finally:
+        del clients[loop]
+        await client.aclose()
+
+
+@cache
+def _trust() -> SSLContext:
+    return httpx2.create_ssl_context()

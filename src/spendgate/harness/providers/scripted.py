@@ -1,0 +1,156 @@
+"""`scripted`: replies written in the spec, for working offline. It knows each call's tokens exactly."""
+
+import re
+import threading
+from itertools import count
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from spendgate.budgets.money import nano_up
+from spendgate.budgets.records import REJECTED, Outcome, Rates
+from spendgate.calls.admit import admit
+from spendgate.errors import ProviderError
+from spendgate.harness.providers.base import Answered, Caller, OnHold
+from spendgate.harness.providers.local import Quote
+from spendgate.harness.spec.schema import Count, Strict, Usd
+from spendgate.harness.values import Message, ModelRequest, ModelResponse, ToolCall, Usage, as_json
+from spendgate.metering.prices import PriceBook
+
+CHARACTERS_PER_TOKEN = 4
+
+
+class _ToolCall(Strict):
+    name: str
+    arguments: dict[str, Any] = Field(default={})
+    id: str | None = None
+
+
+class _Usage(Strict):
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+
+
+class _Reply(Strict):
+    text: str | None = None
+    output: Any = None
+    tool_calls: list[_ToolCall] = Field(default=[])
+    usage: _Usage | None = None
+    cost_usd: Usd | None = None
+    model: str | None = None
+    chunks: list[str] = Field(default=[])
+    finish_reason: str | None = None
+    fail: str | bool = False
+
+
+Reply = Annotated[_Reply, BeforeValidator(lambda value: {"text": value} if isinstance(value, str) else value)]
+
+
+class _Rule(Strict):
+    contains: str | None = None
+    matches: re.Pattern[str] | None = None
+    role: str | None = None
+    times: int | None = Field(None, gt=0)
+    reply: Reply
+
+    def fits(self, message: Message) -> bool:
+        return (
+            self.role in (None, message.role)
+            and (self.contains is None or self.contains.casefold() in message.content.casefold())
+            and (self.matches is None or bool(self.matches.search(message.content)))
+        )
+
+
+class Settings(Strict):
+    model_config = ConfigDict(extra="ignore")  # So that an overlay can leave a live provider's settings in place.
+
+    replies: list[Reply] = Field(default=[])
+    rules: list[_Rule] = Field(default=[])
+    repeat_last: bool = True
+
+    @model_validator(mode="after")
+    def _has_a_script(self) -> Self:
+        if not self.replies and not self.rules:
+            raise ValueError("the scripted provider needs `replies` or `rules`")
+        return self
+
+
+def _tokens(characters: int) -> int:
+    return -(-characters // CHARACTERS_PER_TOKEN)
+
+
+class Scripted:
+    def __init__(self, settings: Settings, prices: PriceBook) -> None:
+        self._settings = settings
+        self._prices = prices
+        self._uses = [0] * (len(settings.rules) + 1)  # Of each rule, and last of the list of replies.
+        self._lock = threading.Lock()
+        self._call_numbers = count(1)
+        self._replies = [*settings.replies, *(rule.reply for rule in settings.rules)]
+        self._texts = {id(reply): _text(reply) for reply in self._replies}
+
+    def is_priced(self, model: str | None) -> bool:
+        return all(reply.fail or reply.cost_usd is not None or self._rates(reply, model) for reply in self._replies)
+
+    async def complete(self, request: ModelRequest, caller: Caller, on_hold: OnHold) -> Answered:
+        source, reply = self._take(request.messages[-1] if request.messages else Message("user"))
+        text = self._texts.get(id(reply), "")
+        if reply.usage:
+            usage = Usage(reply.usage.input_tokens, reply.usage.output_tokens)
+        else:
+            usage = Usage(_tokens(sum(len(message.content) for message in request.messages)), _tokens(len(text)))
+        quote = self._quote(request, reply, usage)
+        try:
+            hold = await admit(caller.scope, quote, alone=True)
+        except BaseException:
+            with self._lock:
+                self._uses[source] -= 1  # A call that was never made does not move the script on.
+            raise
+        try:
+            on_hold(hold, quote.demand)
+        finally:
+            cut = hold.limit < usage.output_tokens
+            entry = hold.settle(REJECTED if reply.fail else Outcome("settled", hold.worst.lines, cut))
+        if reply.fail:
+            raise ProviderError("the script failed this call" if reply.fail is True else reply.fail)
+        if cut:
+            text = text[: hold.limit * CHARACTERS_PER_TOKEN]
+            return Answered(ModelResponse(quote.model, text, finish_reason="length"), entry)
+        calls = tuple(
+            ToolCall(call.id or f"call_{next(self._call_numbers)}", call.name, call.model_dump()["arguments"])
+            for call in reply.tool_calls
+        )
+        output = None if reply.output is None else reply.model_dump(include={"output"})["output"]  # A copy.
+        cost_usd = None if reply.cost_usd is None else float(reply.cost_usd)
+        finish_reason = reply.finish_reason or ("tool_calls" if calls else "stop")
+        return Answered(ModelResponse(quote.model, text, calls, output, usage, cost_usd, finish_reason), entry)
+
+    def _take(self, last: Message) -> tuple[int, _Reply]:
+        settings, uses = self._settings, self._uses
+        with self._lock:
+            for index, rule in enumerate(settings.rules):
+                if (rule.times is None or uses[index] < rule.times) and rule.fits(last):
+                    uses[index] += 1
+                    return index, rule.reply
+            uses[-1] += 1
+            if uses[-1] <= len(settings.replies) or (settings.repeat_last and settings.replies):
+                return -1, settings.replies[min(uses[-1], len(settings.replies)) - 1]
+        return -1, _Reply(fail="the script has no reply for this call; add one to models.replies")
+
+    def _rates(self, reply: _Reply, model: str | None) -> Rates | None:
+        return self._prices.rates(reply.model or model or "scripted") or (self._prices.rates(model) if model else None)
+
+    def _quote(self, request: ModelRequest, reply: _Reply, usage: Usage) -> Quote:
+        model = reply.model or request.model or "scripted"
+        output_tokens = min(usage.output_tokens, request.max_tokens or usage.output_tokens)
+        if reply.cost_usd is None and not reply.fail:
+            return Quote.of(model, self._rates(reply, request.model), usage.input_tokens, output_tokens)
+        fee_nano = nano_up(reply.cost_usd) if reply.cost_usd else 0
+        quote = Quote.of(model, Rates(), usage.input_tokens, output_tokens)
+        return quote._replace(demand=quote.demand._replace(fixed_nano=fee_nano), fee_nano=fee_nano)
+
+
+def _text(reply: _Reply) -> str:
+    if reply.text is not None:
+        return reply.text
+    return "".join(reply.chunks) if reply.output is None else as_json(reply.output)

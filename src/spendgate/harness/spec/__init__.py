@@ -1,0 +1,1 @@
+"""Reading `harness.yaml`: files, layers, locks and bounds. Nothing here imports the app's own modules."""

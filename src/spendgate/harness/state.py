@@ -1,0 +1,230 @@
+"""Where runs are kept between a pause and its answer: in memory, or in SQLite for other processes."""
+
+import fcntl
+import hashlib
+import json
+import os
+import sqlite3
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from spendgate.budgets.limits import NOTHING, Amount, Limits
+from spendgate.errors import ErrorInfo, StoreError
+from spendgate.harness.values import ApprovalRequest, Decision, Principal, RunResult, RunStatus, Usage
+
+RECENT_RESULTS = 1000
+SCHEMA_VERSION = 1
+
+
+class Grant(msgspec.Struct):
+    """What has been approved so far of the one call or output that a run waits on."""
+
+    subject: str  # A digest of it as the runner supplies it.
+    roles: tuple[str, ...] = ()
+    edited_args: Any = None
+    decision: Decision | None = None
+
+
+class Progress(msgspec.Struct):
+    """All that a run needs in order to go on, here or in another process."""
+
+    run_id: str
+    task: str | None
+    limits: Limits
+    started_at: datetime
+    principal: Principal
+    tenant: str
+    attributes: dict[str, Any]
+    ledger: str | None = None
+    shared: tuple[str, ...] = ()
+    input: Any = None
+    spent: Amount = NOTHING  # As the gate counts it, so with what the ledger began with.
+    usage: Usage = Usage()
+    nano_usd: int = 0
+    cost_known: bool = True
+    seconds_left: float | None = None
+    repairs: int = 0
+    checkpoint: Any = None
+    grant: Grant | None = None
+    standing: dict[str, Grant] = {}  # By tool, under `grant_scope: run`.
+    answered: ApprovalRequest | None = None  # Set from the answer to it until the run next pauses or ends.
+    late: bool = False  # That answer came after the request had expired.
+
+    @property
+    def cost_usd(self) -> float | None:
+        return self.nano_usd / 1e9 if self.nano_usd or self.cost_known else None
+
+
+class Saved(msgspec.Struct):
+    result: RunResult
+    progress: Progress | None = None  # Dropped, conversation and all, when the run ends.
+
+    @property
+    def running(self) -> bool:
+        return self.result.status is RunStatus.RUNNING
+
+
+class Runs(Protocol):
+    """Whoever drives a run holds its claim, which dies with the process."""
+
+    def first_with(self, key: str) -> str | None:
+        """The id of the run that has this idempotency key."""
+
+    def create(self, saved: Saved, key: str | None) -> str:
+        """Save a new run, unless another has just taken its key. Returns the id of the one that has it."""
+
+    def claim(self, run_id: str) -> bool: ...
+
+    def release(self, run_id: str) -> None: ...
+
+    def save(self, saved: Saved, *, keep: bool = True) -> None: ...
+
+    def load(self, run_id: str) -> Saved | None: ...
+
+
+class MemoryRuns:
+    """Keeps waiting runs and those that somebody may ask for again; of the rest, only the latest."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, Saved] = {}
+        self._keys: dict[str, str] = {}
+        self._claims: set[str] = set()
+        self._recent: deque[str] = deque()
+        self._lock = threading.Lock()
+
+    def first_with(self, key: str) -> str | None:
+        with self._lock:
+            return self._keys.get(key)
+
+    def create(self, saved: Saved, key: str | None) -> str:
+        run_id = saved.result.run_id
+        with self._lock:
+            first = self._keys.setdefault(key, run_id) if key else run_id
+            self._runs.setdefault(first, saved)
+        return first
+
+    def claim(self, run_id: str) -> bool:
+        with self._lock:
+            free = run_id not in self._claims
+            self._claims.add(run_id)
+        return free
+
+    def release(self, run_id: str) -> None:
+        self._claims.discard(run_id)
+
+    def save(self, saved: Saved, *, keep: bool = True) -> None:
+        self._runs[saved.result.run_id] = saved
+        if not keep:
+            with self._lock:
+                self._recent.append(saved.result.run_id)
+                if len(self._recent) > RECENT_RESULTS:
+                    del self._runs[self._recent.popleft()]
+
+    def load(self, run_id: str) -> Saved | None:
+        return self._runs.get(run_id)
+
+
+class SqliteRuns:
+    """One file can serve several harnesses; each sees only the runs of its own name."""
+
+    def __init__(self, path: Path, harness: str) -> None:
+        self.path = path
+        self._harness = harness
+        self._claims: dict[str, int] = {}
+        self._ready = False
+
+    def first_with(self, key: str) -> str | None:
+        return self._select("SELECT id FROM runs WHERE harness = ? AND key = ?", key)
+
+    def create(self, saved: Saved, key: str | None) -> str:
+        row = self._harness, saved.result.run_id, key, _as_text(saved)
+        with self._connect() as database:
+            database.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?)", row)
+        return (key and self.first_with(key)) or saved.result.run_id
+
+    def claim(self, run_id: str) -> bool:
+        path = self._claim_file(run_id)
+        with self._failing_clearly():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(descriptor), path.stat()):  # Else its last holder has just removed it.
+                self._claims[run_id] = descriptor
+                return True
+        except OSError:
+            pass
+        os.close(descriptor)
+        return False
+
+    def release(self, run_id: str) -> None:
+        descriptor = self._claims.pop(run_id)
+        self._claim_file(run_id).unlink(missing_ok=True)
+        os.close(descriptor)
+
+    def save(self, saved: Saved, *, keep: bool = True) -> None:
+        with self._connect() as database:
+            database.execute("UPDATE runs SET saved = ? WHERE id = ?", (_as_text(saved), saved.result.run_id))
+
+    def load(self, run_id: str) -> Saved | None:
+        text = self._select("SELECT saved FROM runs WHERE harness = ? AND id = ?", run_id)
+        return (
+            msgspec.convert(json.loads(text), Saved, dec_hook=lambda _, fields: ErrorInfo(**fields)) if text else None
+        )
+
+    def _select(self, query: str, value: str) -> str | None:
+        with self._connect() as database:
+            row = database.execute(query, (self._harness, value)).fetchone()
+        return row[0] if row else None
+
+    def _claim_file(self, run_id: str) -> Path:
+        return Path(f"{self.path}-claims", hashlib.sha256(run_id.encode()).hexdigest()[:32])
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        """A connection for each use, so that none is shared by threads or carried across a fork."""
+        with self._failing_clearly():
+            if not self.path.exists():
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.path.touch(0o600)  # A waiting run's conversation is in it.
+                self._ready = False
+            with closing(sqlite3.connect(self.path, timeout=10)) as database, database:
+                database.execute("PRAGMA secure_delete = ON")
+                if not self._ready:
+                    self._prepare(database)
+                yield database
+
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        if database.execute("PRAGMA user_version").fetchone()[0] > SCHEMA_VERSION:
+            raise StoreError(f"{self.path} was written by a newer spendgate; upgrade this one")
+        database.executescript(f"""
+            BEGIN IMMEDIATE;
+            CREATE TABLE IF NOT EXISTS runs (
+                harness TEXT NOT NULL, id TEXT PRIMARY KEY, key TEXT, saved TEXT NOT NULL, UNIQUE (harness, key)
+            );
+            PRAGMA user_version = {SCHEMA_VERSION};
+            COMMIT;
+        """)
+        self._ready = True
+
+    @contextmanager
+    def _failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"can't keep runs in {self.path}: {error}; check state.path") from error
+
+
+def _as_text(saved: Saved) -> str:
+    return json.dumps(msgspec.to_builtins(saved, enc_hook=_encode))
+
+
+def _encode(value: object) -> object:
+    return vars(value) if isinstance(value, ErrorInfo) else repr(value)

@@ -1,0 +1,143 @@
+"""A run's trace, and the firing of its hooks."""
+
+from collections.abc import MutableSequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from spendgate.budgets.limits import Limits
+from spendgate.budgets.money import to_usd
+from spendgate.calls.run import Run
+from spendgate.errors import (
+    BudgetExceeded,
+    DeadlineExceeded,
+    RunBlocked,
+    RunEscalated,
+    RunInterrupted,
+    SpendgateError,
+    Unmeterable,
+)
+from spendgate.harness import accounts
+from spendgate.harness.app import App, Task
+from spendgate.harness.clock import Clock
+from spendgate.harness.events import (
+    STRENGTH,
+    Answer,
+    Block,
+    Continue,
+    Escalate,
+    Retry,
+    Suspend,
+)
+from spendgate.harness.hooks import CONTINUE
+from spendgate.harness.state import Progress
+from spendgate.harness.values import (
+    TraceEvent,
+    as_data,
+)
+
+BUDGET = "harness.budget"
+_OUTCOMES = {kind: kind.__name__.lower() for kind in STRENGTH}
+
+
+class Envelope:
+    """What middleware and providers are told of the run."""
+
+    def __init__(self, progress: Progress, task: Task, run: Run, clock: Clock) -> None:
+        self._progress, self._run = progress, run
+        self.run_id, self.tenant, self.principal = progress.run_id, progress.tenant, progress.principal
+        self.task, self.task_version = task.name, task.spec.version
+        self.attributes = progress.attributes
+        self.clock = clock
+
+    @property
+    def input(self) -> Any:
+        return self._progress.input
+
+    @property
+    def budget(self) -> Limits:
+        """What remains of the run's own limits."""
+        nano_usd, tokens, model_calls, tool_calls = self._run.left
+        seconds = self._run.time_left()
+        time_left = None if seconds is None else timedelta(seconds=max(0, seconds))
+        return Limits(None if nano_usd is None else to_usd(nano_usd), tokens, model_calls, tool_calls, time_left)
+
+    @property
+    def deadline(self) -> datetime | None:
+        seconds = self._run.time_left()
+        return None if seconds is None else self.clock.now() + timedelta(seconds=seconds)
+
+
+class Traced:
+    """A run's trace, and the hooks that write to it."""
+
+    def __init__(self, app: App, task: Task, progress: Progress, run: Run, clock: Clock) -> None:
+        self.app, self.task, self.progress, self.run, self.clock = app, task, progress, run, clock
+        self.run_id = progress.run_id
+        self.envelope = Envelope(progress, task, run, clock)
+        self.trace: MutableSequence[TraceEvent] = []
+
+    def log(self, kind: Any, source: str, hook: str | None, *more: Any) -> None:
+        """Add an event. `more` is the fields of `TraceEvent` from `outcome` on."""
+        self.trace.append(TraceEvent(len(self.trace), self.clock.now(), kind, source, hook, *more))
+
+    def check_deadline(self) -> None:
+        if (seconds := self.run.time_left()) is not None and seconds <= 0:
+            raise self.run.expiry()
+
+    async def fire(self, hook: str, event: Any) -> tuple[Any, list[Answer]]:
+        """Run a hook's middleware. Returns the event as they left it, and their objections, strongest first."""
+        if hook not in ("run.error", "run.end"):
+            self.check_deadline()
+        objections: list[Answer] = []
+        original = event
+        for installed in self.app.chains[hook]:
+            answer, failure = await installed.ask(event, self.envelope)
+            modified = isinstance(answer, Continue) and answer.modified is not None
+            told = failure or answer
+            kind, outcome = "failure" if failure else "outcome", _OUTCOMES[type(answer)]
+            reason, code = getattr(told, "reason", None), getattr(told, "code", None)
+            self.log(kind, installed.source, hook, outcome, reason, code, {}, installed.band, modified)
+            if isinstance(answer, Continue):
+                event = answer.modified if modified else event
+                continue
+            objections.append(answer)
+            if isinstance(answer, Block):
+                break
+        objections.sort(key=lambda answer: -STRENGTH[type(answer)])
+        outcome = _OUTCOMES[type(objections[0] if objections else CONTINUE)]
+        self.log("hook", "harness", hook, outcome, None, None, {}, None, event is not original)
+        return event, objections
+
+    async def insist(self, hook: str, event: Any) -> Any:
+        """Fire a hook at which any objection ends the run."""
+        event, objections = await self.fire(hook, event)
+        if objections:
+            raise interruption(hook, objections[0])
+        return event
+
+    def stop(self, refusal: BudgetExceeded, hook: str) -> SpendgateError:
+        """Note a refusal in the trace, and return the error that ends the run."""
+        if isinstance(refusal, Unmeterable):
+            self.log("note", BUDGET, hook, "block", refusal.message, refusal.code)
+            return Unmeterable(refusal.message, {"hook": hook, "code": refusal.code})
+        error = accounts.as_block(refusal, self.run, hook)
+        self.log("note", BUDGET, hook, "block", error.message, "budget_exceeded", as_data(refusal.details))
+        return error
+
+    def expired(self) -> DeadlineExceeded:
+        error = DeadlineExceeded("the run passed its deadline")
+        self.log("note", BUDGET, None, "block", error.message, error.code)
+        return error
+
+
+def interruption(hook: str, answer: Answer) -> RunInterrupted:
+    """What an objection means where the run can neither wait nor try again."""
+    if isinstance(answer, Escalate | Suspend):
+        to = answer.to if isinstance(answer, Escalate) else answer.approver_role
+        return RunEscalated(answer.reason, {"hook": hook, "code": "escalated"} | ({"to": to} if to else {}))
+    assert isinstance(answer, Block | Retry)
+    return blocked(hook, answer.code if isinstance(answer, Block) else "retry_not_supported", answer.reason)
+
+
+def blocked(hook: str, code: str, message: str) -> RunBlocked:
+    return RunBlocked(message, {"hook": hook, "code": code})
