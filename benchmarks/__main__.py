@@ -42,6 +42,9 @@ def main() -> int:
         for peer in sorted({peer for name in names for peer in SECTIONS[name][1]}):
             install(peer)
         _isolate()
+    path = os.environ["PATH"]
+    os.environ.clear()
+    os.environ.update(PATH=path, TMPDIR="/var/tmp")  # /tmp is often in memory, where a sync costs nothing.
     complete = True
     for name in names:
         with Lab(args.quick) as lab:

@@ -29,8 +29,7 @@ class Lab(ExitStack):
         super().__init__()
         self.quick = quick
         self.notes: list[str] = []
-        # /tmp is often in memory, where a sync costs nothing.
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/var/tmp")))
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         self.env = {"HOME": str(self.folder), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
         self._log = self.enter_context((self.folder / "stderr.log").open("a+"))
 

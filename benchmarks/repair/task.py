@@ -23,14 +23,14 @@ class Review(BaseModel):
 CHANGE = Change(text="Round refunds to the nearest cent instead of down.")
 
 
-def print_median_ms(run: Callable[[], Awaitable[Review]]) -> None:
-    """Over as many runs as the program's argument says."""
+def print_median_ms(run: Callable[[], Awaitable[int]]) -> None:
+    """`run` gives the risk in its answer. It is timed over as many runs as the program's argument says."""
 
     async def timed() -> float:
         start = time.perf_counter()
-        review = await run()
+        risk = await run()
         elapsed_ms = 1000 * (time.perf_counter() - start)
-        assert review.risk == 4, "the answer was not repaired"
+        assert risk == 4, "the answer was not repaired"
         return elapsed_ms
 
     async def measure() -> float:

@@ -26,8 +26,8 @@ async def payments_are_risky(review: Review) -> Review:
     return review
 
 
-async def run() -> Review:
-    return (await agent.run(CHANGE.model_dump_json(), usage_limits=UsageLimits(request_limit=3))).output
+async def run() -> int:
+    return (await agent.run(CHANGE.model_dump_json(), usage_limits=UsageLimits(request_limit=3))).output.risk
 
 
 print_median_ms(run)
