@@ -34,6 +34,20 @@ class Watched(Scope):
         self._on_entry(entry)
 
 
+def watch(run: Run, on_entry: Callable[[Entry], None]) -> None:
+    """Pass on each entry of the run itself, since a `Watched` below it would slow every admission."""
+
+    def record(entry: Entry) -> None:
+        Run.record(run, entry)
+        on_entry(entry)
+
+    run.record = record  # type: ignore[method-assign]
+
+
+def unwatch(run: Run) -> None:
+    del run.record
+
+
 def open_budget(
     progress: Progress, parent: Scope | None, store: Location | None, runs: Runs | None, clock: Clock
 ) -> Run:
@@ -62,9 +76,12 @@ def open_budget(
 
 def usage_of(entry: Entry) -> tuple[Usage, int]:
     """An entry's tokens, and its cost in nano-dollars."""
-    amount = entry.amount
-    output_tokens = sum(line.output_tokens for line in entry.lines)
-    return Usage(amount.tokens - output_tokens, output_tokens), amount.nano_usd
+    tokens = output_tokens = nano_usd = 0
+    for line in entry.lines:
+        tokens += line.tokens
+        output_tokens += line.output_tokens
+        nano_usd += line.nano_usd
+    return Usage(tokens - output_tokens, output_tokens), nano_usd
 
 
 def add_spend(progress: Progress, usage: Usage, nano_usd: int) -> None:

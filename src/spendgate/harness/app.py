@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from spendgate.budgets.limits import Limits
 from spendgate.errors import SpecError
 from spendgate.harness.hooks import check_reach, install
 from spendgate.harness.outputs import Shape, compile_rules
@@ -42,7 +43,7 @@ class App:
         self.effective, self.spec, self._root = spec, spec.spec, spec.root
         self.registry = Registry(spec.stack.roots)
         self.chains = install(spec, self.registry)
-        self.chains["output.before"] += compile_rules(spec)
+        self.rules = compile_rules(spec)
         self.meter = Meter(PriceBook(spec.prices))
         self.backend = self._backend()
         self.tools = load_tools(spec, handlers)
@@ -94,10 +95,9 @@ class App:
             self._check_model(name)
         else:
             runner = self.registry.find("runner", task.runner.use, root, (*at, "runner", "use"), ["direct"])
-        check_reach(f"tasks.{name}: runner {runner.name}", runner.hooks, [self.effective.run_budget(name)], self.chains)
         tools = {tool: self.tools[tool] for tool in task.tools}
         input_shape = Shape(task.input, root, (*at, "input")) if task.input else None
-        return Task(
+        built = Task(
             name,
             task,
             tools,
@@ -110,6 +110,12 @@ class App:
             runner.name,
             runner.hooks,
         )
+        self.check_runner(built, self.effective.run_budget(name))
+        return built
+
+    def check_runner(self, task: Task, limits: Limits) -> None:
+        if task.runner_name != "direct":
+            check_reach(f"tasks.{task.name}: runner {task.runner_name}", task.reaches, [limits], self.chains)
 
     def _check_model(self, name: str) -> None:
         at = ("tasks", name, "model")

@@ -8,8 +8,9 @@ from typing import Any
 from spendgate.errors import PolicyDenied, RunBlocked, RunEscalated, RunInterrupted, ValidationFailed
 from spendgate.harness.app import App, Task
 from spendgate.harness.events import Suspend
+from spendgate.harness.expressions import Facts
 from spendgate.harness.state import Grant, Progress
-from spendgate.harness.tools import Tool
+from spendgate.harness.tools import APPROVAL_VARIABLES, Tool
 from spendgate.harness.values import ApprovalRequest, Decision, ToolCall, ToolDefinition, as_data
 
 
@@ -30,7 +31,7 @@ def asks_for_tool(app: App, task: Task, progress: Progress, tool: Tool, call: To
             "task": task.name,
             "labels": [],
         }
-        if tool.approval.holds(variables) is not False:
+        if tool.approval.holds(Facts(APPROVAL_VARIABLES, variables)) is not False:
             asks.append(Suspend(f"the manifest of {call.name} requires approval", tool.spec.approval.approver_role))
     if call.name in task.spec.approvals.tools:
         asks.append(Suspend(f"the task requires approval for {call.name}"))

@@ -1,6 +1,7 @@
 """The time as a run sees it."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Protocol
 
 from spendgate.budgets.durations import parse_duration
@@ -12,8 +13,7 @@ class Clock(Protocol):
 
 
 class SystemClock:
-    def now(self) -> datetime:
-        return datetime.now(UTC)
+    now = staticmethod(partial(datetime.now, UTC))
 
 
 class FakeClock:

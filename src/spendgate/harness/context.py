@@ -32,7 +32,8 @@ from spendgate.harness.events import (
     ToolCallEvent,
     ToolResultEvent,
 )
-from spendgate.harness.outputs import Misfit
+from spendgate.harness.expressions import Facts
+from spendgate.harness.outputs import RULE_VARIABLES, Misfit
 from spendgate.harness.providers.base import Backend
 from spendgate.harness.state import Grant, Progress
 from spendgate.harness.threads import call_app
@@ -62,10 +63,10 @@ def current_run() -> "RunContext | None":
 class RunContext(Traced):
     def __init__(self, app: App, task: Task, progress: Progress, run: Run, clock: Clock) -> None:
         super().__init__(app, task, progress, run, clock)
-        self.scope: Scope = accounts.Watched(run, self.tally)
+        self.scope: Scope = run
+        accounts.watch(run, self.tally)
         self.checkpoint: Any = None  # A resumable runner keeps its JSON state here, and gets it back as `resume`.
         self.can_wait = False
-        self.sealed = False  # Its tally is final.
         self.keep = False  # Somebody may ask for its result later.
         self.worker: asyncio.Task[Any] | None = None
         self.result: RunResult | None = None  # Of a session, once its block has ended.
@@ -74,8 +75,6 @@ class RunContext(Traced):
         self.cut: BudgetExceeded | None = None  # Why a reply was cut short.
 
     def tally(self, entry: Entry) -> None:
-        if self.sealed:
-            return
         accounts.add_spend(self.progress, *accounts.usage_of(entry))
         if entry.unpriced and entry.state != "rejected" and not any(line.fee_nano for line in entry.lines):
             self.progress.cost_known = False
@@ -150,7 +149,7 @@ class RunContext(Traced):
     def _note_usage(self, entry: Entry, response: ModelResponse | None) -> ModelResponse:
         """Returns the response with the usage and cost that were charged for it."""
         usage, nano_usd = accounts.usage_of(entry)
-        reported = any(line.fee_nano for line in entry.lines) or (response and response.cost_usd is not None)
+        reported = entry.lines[0].fee_nano or (response and response.cost_usd is not None)
         source = "provider" if reported else "unknown" if entry.unpriced else "prices"
         cost_usd = None if source == "unknown" else nano_usd / 1e9
         details: dict[str, object] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
@@ -213,7 +212,7 @@ class RunContext(Traced):
         event = OutputEvent(
             output, progress.repairs + 1, shape.name if shape else None, grant.decision if grant else None
         )
-        event, objections = await self.fire(hook, event)
+        event, objections = await self.fire(hook, event, self._check_rules if self.app.rules else None)
         retries = [each for each in objections if isinstance(each, Retry)]
         asks = self._asks(hook, [each for each in objections if not isinstance(each, Retry)])
         if retries:  # Ahead of any approval: nobody's yes makes a broken rule hold.
@@ -222,6 +221,20 @@ class RunContext(Traced):
             self._wait_unless_granted(hook, asks, grant, digest(ToolCall("", "", output)), (None, None, event.output))
         self.accepted = event.output
         return event.output, None
+
+    def _check_rules(self, event: OutputEvent) -> list[Answer]:
+        """They run after all middleware, so that they see what the caller would get."""
+        task = {"name": self.task.name, "version": self.task.spec.version}
+        facts = Facts(RULE_VARIABLES, {"output": event.output, "input": self.progress.input, "task": task})
+        broken: list[Answer] = []
+        for source, condition, message in self.app.rules:
+            if (holds := condition.holds(facts)) is False:
+                self.log("outcome", source, "output.before", "continue")
+                continue
+            reason = message if holds else f"{message} (the rule couldn't be checked)"
+            self.log("outcome", source, "output.before", "retry", reason)
+            broken.append(Retry(reason))
+        return broken
 
     def _repair(self, problem: str, may_repair: bool) -> str:
         validation, progress, hook = self.app.spec.validation, self.progress, "output.before"

@@ -58,6 +58,10 @@ class Engine:
         if isinstance(budget, Budget):
             budget = {name: value for name, value in msgspec.structs.asdict(budget).items() if value is not None}
         limits = self.app.effective.run_budget(task, budget)
+        if task is not None and (budget or ledger or parent or self._parent):
+            # A ledger or a shared budget may limit dollars, whatever the spec does.
+            outside = ledger or parent or self._parent
+            self.app.check_runner(self.app.tasks[task], limits._replace(max_model_calls=1) if outside else limits)
         if not isinstance(parent, str | None):
             raise UsageError("`parent` is the name of a shared budget; to spend from a block, run inside it")
         return Progress(
@@ -102,10 +106,9 @@ class Engine:
 
     async def drive(self, ctx: RunContext, work: Coroutine[Any, Any, Any]) -> RunResult:
         """Do the work of an open run until it ends or pauses."""
-        ctx.worker = lifecycle.start(ctx, work)
         ending = lifecycle.CANCELLED
         try:
-            ending = await lifecycle.supervise(ctx, ctx.worker)
+            ending = await lifecycle.supervise(ctx, work)
         finally:
             result = await self.conclude(ctx, ending)
         return await self._announce(result) if result.approval and self.app.on_approval else result

@@ -36,6 +36,19 @@ def _environment(variables: tuple[str, ...]) -> cel.Env:
     return cel.NewEnv(variables=dict.fromkeys(variables, cel.Type.DYN), extensions=[cel.CelExtension("mixed", mixed)])
 
 
+class Facts:
+    """The variables' values, which are converted once for any number of conditions."""
+
+    def __init__(self, variables: tuple[str, ...], values: Mapping[str, Any]) -> None:
+        self.activation = _environment(variables).Activation(values)
+        try:
+            suspect = b"\\u0000" in msgspec.json.encode(values)
+        except (ValueError, TypeError):
+            suspect = True
+        # The evaluator would read a string only up to its first NUL.
+        self.unreadable = [name for name, value in values.items() if _has_nul(value)] if suspect else None
+
+
 class Condition:
     def __init__(self, text: str, variables: tuple[str, ...], root: Node, at: Location) -> None:
         if len(text) > MAX_CHARACTERS:
@@ -51,15 +64,14 @@ class Condition:
                     problem = problem.replace("(in container '')", f"(the variables are {', '.join(variables)})")
                     raise root.error(at, f"{problem}, at character {column}") from None
         self._program = environment.compile(text, disable_check=True)
-        self._reads = [name for name in variables if name in text]
+        self._text = text
 
-    def holds(self, variables: Mapping[str, Any]) -> bool | None:
+    def holds(self, facts: Facts) -> bool | None:
         """`None` where it can't be evaluated."""
-        data = {name: variables[name] for name in self._reads}
+        if facts.unreadable and any(name in self._text for name in facts.unreadable):
+            return None
         try:
-            if b"\\u0000" in msgspec.json.encode(data) and _has_nul(data):
-                return None  # The evaluator would read such a string only up to the NUL.
-            value = self._program.eval(data=data).value()
+            value = self._program.eval(facts.activation).value()
         except (RuntimeError, ValueError, TypeError):
             return None
         return value if isinstance(value, bool) else None

@@ -27,7 +27,7 @@ class Installed(NamedTuple):
         """Its answer, and its failure if it had one. An exception's text could quote a prompt, so it is dropped."""
         try:
             answer = self.function(event, envelope)
-            if inspect.isawaitable(answer):
+            if answer is not None and inspect.isawaitable(answer):
                 answer = await asyncio.wait_for(answer, self.timeout_seconds)
             if answer is None:
                 return CONTINUE, None
@@ -62,16 +62,15 @@ def _install(
     root, at = spec.root, ("middleware", index)
     declared = registry.find("middleware", item.use, root, (*at, "use"))
     node = root.value["middleware"].value[f"[{item.id}]"]
-    # The band that the profiles gave it stands first, so that an app cannot demote a baseline's middleware.
-    named = spec.profiles.get("middleware", f"[{item.id}]", "band")
-    given = named.value if named else None
-    band = (given or declared.band or "baseline") if node.layer.is_profile else None
+    # The band that a profile gave it stands first, so that an app cannot demote a baseline's middleware.
+    given = spec.given_middleware.get(f"[{item.id}]")
+    band = given and (given.plain().get("band") or declared.band or "baseline")
     if band != "baseline":
         band = item.band or declared.band or "app"
     fail_mode = item.fail_mode or declared.fail_mode
     if band == "baseline":
         for keys, leaf in node.leaves():
-            fixed = spec.profiles.get("middleware", f"[{item.id}]", *keys)
+            fixed = given and given.get(*keys)
             if not fixed or fixed.plain() != leaf.plain():
                 raise root.error((*at, *keys), "only a profile can add or change middleware in the baseline band")
         if fail_mode != "closed":

@@ -82,19 +82,17 @@ async def _inside(ctx: RunContext, work: Coroutine[Any, Any, Any]) -> Any:
     return await work
 
 
-def start(ctx: RunContext, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+async def supervise(ctx: RunContext, work: Coroutine[Any, Any, Any]) -> Ending:
     """The work gets a task of its own, so that the run can end on time even if the work will not stop."""
-    task = asyncio.create_task(_inside(ctx, work))
-    task.add_done_callback(lambda done: work.close() if done.cancelled() else done.exception())
-    return task
-
-
-async def supervise(ctx: RunContext, task: asyncio.Task[Any]) -> Ending:
+    task = ctx.worker = asyncio.create_task(_inside(ctx, work))
     try:
-        await asyncio.wait([task], timeout=ctx.run.time_left())
+        await asyncio.sleep(0)  # A run that never waits is over by now, and needs no timer.
+        if not task.done():
+            await asyncio.wait([task], timeout=ctx.run.time_left())
         in_time = task.done()
     finally:
         if task.cancel():
+            task.add_done_callback(lambda done: work.close() if done.cancelled() else done.exception())
             await asyncio.wait([task], timeout=CLEAN_UP_S)
     if not in_time:
         return RunStatus.FAILED, None, ctx.expired()
@@ -150,7 +148,7 @@ def seal(ctx: RunContext) -> None:
         for hold in ctx.scope.holds:
             ctx.tally(hold.worst)
         ctx.progress.spent = ctx.run.spent.plus(ctx.run.held)
-        ctx.sealed = True
+        accounts.unwatch(ctx.run)
 
 
 def pause(ctx: RunContext) -> Ending:

@@ -1,18 +1,18 @@
 """A task's input and output types, and the rules that an output must pass."""
 
-import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
-from spendgate.harness.events import Retry
 from spendgate.harness.expressions import Condition
-from spendgate.harness.hooks import Installed
 from spendgate.harness.plugins import Location, import_object
 from spendgate.harness.spec.documents import Node
 from spendgate.harness.spec.effective import EffectiveSpec
 from spendgate.harness.values import as_data, as_json
+
+RULE_VARIABLES = ("output", "input", "task")
 
 _FENCE = re.compile(r"^[ \t]*```[^\n`]*$", re.MULTILINE)
 _MAX_PROBLEMS = 20  # Each one is sent back to the model, and billed.
@@ -31,19 +31,20 @@ class Shape:
             raise root.error(at, f"{reference} is not a type")
         self.name: str = self.type.__name__
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(self.type)
-            self.schema = None if self.type is str else self._adapter.json_schema()
-            written = self._adapter.json_schema(mode="serialization")
+            adapter: TypeAdapter[Any] = TypeAdapter(self.type)
+            self.schema = None if self.type is str else adapter.json_schema()
+            written = adapter.json_schema(mode="serialization")
         except PydanticUserError:
             raise root.error(at, f"{reference} has no JSON form; use a Pydantic model, a dataclass or str") from None
+        self._validator, self._serializer = adapter.validator, adapter.serializer
         if reference_to := written.get("$ref"):  # A recursive type.
             written = written["$defs"][reference_to.rpartition("/")[2]]
         self.fields = None if written.get("additionalProperties") else list(written.get("properties", ()))
 
-    def build(self, text: str) -> Any:
+    def build(self, text: str | bytes) -> Any:
         """An instance, from JSON text."""
         try:
-            return self._adapter.validate_json(text)
+            return self._validator.validate_json(text)
         except ValidationError as error:
             found = error.errors(include_url=False, include_input=False, include_context=False)[:_MAX_PROBLEMS]
         if found[0]["type"] == "json_invalid":
@@ -51,7 +52,7 @@ class Shape:
         raise Misfit("; ".join(f"{'.'.join(map(str, each['loc'])) or self.name}: {each['msg']}" for each in found))
 
     def dump(self, instance: object) -> Any:
-        return self._adapter.dump_python(instance, mode="json", by_alias=True)
+        return self._serializer.to_python(instance, mode="json", by_alias=True)
 
     def accept(self, value: object, data: object) -> Any:
         """The input as an instance. One that the caller built is not validated a second time."""
@@ -61,7 +62,9 @@ class Shape:
         """JSON data from a model's text, or from what is already structured."""
         if self.type is str:
             return answer if isinstance(answer, str) else as_json(as_data(answer))
-        return self.dump(self.build(_unfenced(answer) if isinstance(answer, str) else json.dumps(as_data(answer))))
+        return self.dump(
+            self.build(_unfenced(answer) if isinstance(answer, str) else to_json(answer, fallback=as_data))
+        )
 
 
 def _unfenced(text: str) -> str:
@@ -75,21 +78,18 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def compile_rules(spec: EffectiveSpec) -> tuple[Installed, ...]:
-    """The rules, as the last middleware at `output.before`: they see what the caller would get."""
+class Rule(NamedTuple):
+    source: str
+    condition: Condition  # True where the output is wrong.
+    message: str
 
-    def as_middleware(condition: Condition, message: str) -> Any:
-        def rule(event: Any, envelope: Any) -> Retry | None:
-            task = {"name": envelope.task, "version": envelope.task_version}
-            broken = condition.holds({"output": event.output, "input": envelope.input, "task": task})
-            if broken is None:
-                return Retry(f"{message} (the rule couldn't be checked)")
-            return Retry(message) if broken else None
 
-        return rule
-
-    rules = []
-    for index, rule in enumerate(spec.spec.validation.rules):
-        condition = Condition(rule.when, ("output", "input", "task"), spec.root, ("validation", "rules", index, "when"))
-        rules.append(Installed(f"validation.rules[{rule.id}]", "task", as_middleware(condition, rule.message)))
-    return tuple(rules)
+def compile_rules(spec: EffectiveSpec) -> list[Rule]:
+    return [
+        Rule(
+            f"validation.rules[{rule.id}]",
+            Condition(rule.when, RULE_VARIABLES, spec.root, ("validation", "rules", index, "when")),
+            rule.message,
+        )
+        for index, rule in enumerate(spec.spec.validation.rules)
+    ]

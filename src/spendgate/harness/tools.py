@@ -21,7 +21,7 @@ from spendgate.harness.spec.schema import Duration, Risk, Strict, check
 from spendgate.harness.threads import call_app
 from spendgate.harness.values import ToolCall, ToolDefinition, ToolResult, as_data, as_text
 
-_APPROVAL_VARIABLES = ("args", "tool", "principal", "tenant", "task", "labels")
+APPROVAL_VARIABLES = ("args", "tool", "principal", "tenant", "task", "labels")
 _CUT = " [truncated]"
 
 
@@ -69,7 +69,7 @@ class Tool:
         if spec.approval:
             when = spec.approval.when
             text = when if isinstance(when, str) else json.dumps(when)
-            self.approval = Condition(text, _APPROVAL_VARIABLES, root, ("spec", "approval", "when"))
+            self.approval = Condition(text, APPROVAL_VARIABLES, root, ("spec", "approval", "when"))
 
     def misfit(self, arguments: object) -> str | None:
         """Which rule of the schema the arguments break, without quoting them."""

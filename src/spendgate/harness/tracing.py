@@ -1,6 +1,6 @@
 """A run's trace, and the firing of its hooks."""
 
-from collections.abc import MutableSequence
+from collections.abc import Callable, MutableSequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -74,6 +74,7 @@ class Traced:
         self.app, self.task, self.progress, self.run, self.clock = app, task, progress, run, clock
         self.run_id = progress.run_id
         self.envelope = Envelope(progress, task, run, clock)
+        self._timed = run.chain
         self.trace: MutableSequence[TraceEvent] = []
 
     def log(self, kind: Any, source: str, hook: str | None, *more: Any) -> None:
@@ -81,16 +82,22 @@ class Traced:
         self.trace.append(TraceEvent(len(self.trace), self.clock.now(), kind, source, hook, *more))
 
     def check_deadline(self) -> None:
-        if (seconds := self.run.time_left()) is not None and seconds <= 0:
-            raise self.run.expiry()
+        for scope in self._timed:
+            if scope.expires is not None and scope.clock() >= scope.expires:
+                raise self.run.expiry()
 
-    async def fire(self, hook: str, event: Any) -> tuple[Any, list[Answer]]:
+    async def fire(
+        self, hook: str, event: Any, rules: Callable[[Any], list[Answer]] | None = None
+    ) -> tuple[Any, list[Answer]]:
         """Run a hook's middleware. Returns the event as they left it, and their objections, strongest first."""
         if hook not in ("run.error", "run.end"):
             self.check_deadline()
         objections: list[Answer] = []
+        if not (chain := self.app.chains[hook]) and not rules:
+            self.log("hook", "harness", hook, "continue")
+            return event, objections
         original = event
-        for installed in self.app.chains[hook]:
+        for installed in chain:
             answer, failure = await installed.ask(event, self.envelope)
             modified = isinstance(answer, Continue) and answer.modified is not None
             told = failure or answer
@@ -103,7 +110,10 @@ class Traced:
             objections.append(answer)
             if isinstance(answer, Block):
                 break
-        objections.sort(key=lambda answer: -STRENGTH[type(answer)])
+        else:
+            objections += rules(event) if rules else ()
+        if len(objections) > 1:
+            objections.sort(key=lambda answer: -STRENGTH[type(answer)])
         outcome = _OUTCOMES[type(objections[0] if objections else CONTINUE)]
         self.log("hook", "harness", hook, outcome, None, None, {}, None, event is not original)
         return event, objections

@@ -47,7 +47,7 @@ class Principal(Value, frozen=True):
     attrs: Mapping[str, Any] = {}
 
 
-class Usage(Value, frozen=True):
+class Usage(Value, frozen=True, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -107,7 +107,7 @@ class ModelResponse(Value, frozen=True):
     thinking: tuple[dict[str, Any], ...] = ()
 
 
-class TraceEvent(Value, frozen=True):
+class TraceEvent(Value, frozen=True, gc=False):
     seq: int
     at: datetime
     kind: Literal["hook", "outcome", "failure", "note"]

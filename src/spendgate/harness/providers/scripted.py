@@ -14,7 +14,7 @@ from spendgate.errors import ProviderError
 from spendgate.harness.providers.base import Answered, Caller, OnHold
 from spendgate.harness.providers.local import Quote
 from spendgate.harness.spec.schema import Count, Strict, Usd
-from spendgate.harness.values import Message, ModelRequest, ModelResponse, ToolCall, Usage, as_json
+from spendgate.harness.values import Message, ModelRequest, ModelResponse, ToolCall, Usage, as_data, as_json
 from spendgate.metering.prices import PriceBook
 
 CHARACTERS_PER_TOKEN = 4
@@ -117,10 +117,10 @@ class Scripted:
             text = text[: hold.limit * CHARACTERS_PER_TOKEN]
             return Answered(ModelResponse(quote.model, text, finish_reason="length"), entry)
         calls = tuple(
-            ToolCall(call.id or f"call_{next(self._call_numbers)}", call.name, call.model_dump()["arguments"])
+            ToolCall(call.id or f"call_{next(self._call_numbers)}", call.name, as_data(call.arguments))
             for call in reply.tool_calls
         )
-        output = None if reply.output is None else reply.model_dump(include={"output"})["output"]  # A copy.
+        output = None if reply.output is None else as_data(reply.output)  # A copy, which the caller may change.
         cost_usd = None if reply.cost_usd is None else float(reply.cost_usd)
         finish_reason = reply.finish_reason or ("tool_calls" if calls else "stop")
         return Answered(ModelResponse(quote.model, text, calls, output, usage, cost_usd, finish_reason), entry)

@@ -22,11 +22,11 @@ _STEP = re.compile(r"\[[^\]]+\]|[^.\[\]]+")
 class Pattern:
     """A dotted path: `*` is any key, `[id]` one item and `[*]` any item."""
 
-    def __init__(self, text: str, source: Node) -> None:
+    def __init__(self, text: str, source: Node, *, sections: bool = False) -> None:
         self.text, self.source = text, source
         self.steps: Keys = tuple(_STEP.findall(text))
-        if dotted(self.steps) != text or not _exists(Spec, self.steps):
-            raise SpecError(f"{text!r} is not a path in a spec, so it would guard nothing (from {source.where})")
+        if dotted(self.steps) != text or not _exists(Spec, self.steps, sections):
+            raise SpecError(f"{text!r} is not the path of a setting, so it would guard nothing (from {source.where})")
         # Keys are joined by NUL, which a written dot also matches: a model's name can hold dots.
         regex = "[.\0]".join("[^\0]+" if step in ("*", "[*]") else re.escape(step) for step in self.steps)
         self._regex = re.compile(regex + r"(\0.*)?", re.DOTALL)
@@ -39,20 +39,23 @@ class Pattern:
         return bool((match := self._regex.fullmatch("\0".join(keys))) and not match[1])
 
 
-def _exists(model: type[BaseModel], steps: Keys) -> bool:
-    if not steps or steps[0] == "*":
+def _exists(model: type[BaseModel], steps: Keys, sections: bool) -> bool:
+    """Whether the steps lead to a value in a spec, or to a section where that will do."""
+    if not steps:
+        return sections
+    if steps[0] == "*" or steps[0] == "prices":  # Below that, a model's name can hold dots.
         return True
     if not (field := model.model_fields.get(steps[0])):
         return issubclass(model, Open)
     if (inner := inner_model(field.annotation)) is None:
         return True
     if get_origin(field.annotation) is None:
-        return _exists(inner, steps[1:])
-    return len(steps) == 1 or any(_exists(inner, steps[skip:]) for skip in range(2, max(3, len(steps))))
+        return _exists(inner, steps[1:], sections)
+    return any(_exists(inner, steps[skip:], sections) for skip in range(2, max(3, len(steps))))
 
 
 def locks_of(profile: Profile) -> list[Pattern]:
-    return [Pattern(text, profile.root.get("locks") or profile.root) for text in profile.header.locks]
+    return [Pattern(text, profile.root.get("locks") or profile.root, sections=True) for text in profile.header.locks]
 
 
 def check_locks(locks: list[Pattern], before: Node, after: Node) -> None:

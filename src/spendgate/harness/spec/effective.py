@@ -17,7 +17,7 @@ from spendgate.harness.spec.constraints import (
     locks_of,
     show,
 )
-from spendgate.harness.spec.documents import Keys, Node, dotted
+from spendgate.harness.spec.documents import Items, Keys, Node, dotted
 from spendgate.harness.spec.layers import Stack, read_stack
 from spendgate.harness.spec.merging import Merger
 from spendgate.harness.spec.schema import Spec, check
@@ -41,7 +41,7 @@ class EffectiveSpec:
         self.layers = tuple(root.layer.name for root in stack.roots)
         self.locks: list[Pattern] = []
         self.bounds: list[Bound] = []
-        self.profiles = Merger(stack.app).root  # The profiles alone, merged.
+        self.given_middleware: dict[str, Node] = {}  # By `[id]`, as profiles left it before the app had a say.
         self.root, ceilings = self._merge()
         self.spec = check(Spec, self.root.plain(), self.root)
         for keys, node in self.root.leaves():
@@ -59,7 +59,9 @@ class EffectiveSpec:
             check_locks(self.locks, before, merger.root)
             if profile := profiles.get(root.layer):
                 bounds = bounds_of(profile)
-                self.profiles = merger.root
+                items = node.value if (node := merger.root.get("middleware")) and isinstance(node.value, Items) else {}
+                given = self.given_middleware
+                self.given_middleware = {**items, **given} if profile.app_owned else {**given, **items}
                 self.locks += locks_of(profile)
                 self.bounds += bounds
                 ceilings += ceilings_of(profile, bounds)

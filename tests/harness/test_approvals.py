@@ -1,0 +1,193 @@
+"""Pausing for a person, and going on afterwards: here, in another process, or after a crash."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+import spendgate
+from spendgate import FakeClock, Principal
+from spendgate.errors import NotFound, PolicyDenied, ValidationFailed
+from spendgate.testing import Reply, ToolCall
+from tests.harness.project import scripted, stop
+
+MANAGER = Principal("mara", roles=["manager"])
+SCRIPT = scripted(
+    "[{ tool_calls: [{ name: pay, arguments: { usd: 5 } }, { name: pay, arguments: { usd: 500 } }] }]",
+    "rules: [{ role: tool, reply: done }]",
+)
+TOOLS = "tools: { manifests: tools/*.yaml }"
+
+
+@pytest.fixture
+def paid(project):
+    project.write("actions.py", "paid = []\nasync def pay(usd): paid.append(usd)")
+    project.tool(
+        "pay",
+        "approval: { when: 'args.usd > 100', approver_role: manager }, "
+        "input_schema: { type: object, properties: { usd: { type: integer } } }",
+    )
+    return __import__("actions").paid
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def load(request, project, paid):
+    def load(*sections, budget="", script=SCRIPT, **options):
+        task = f"tasks: {{ t: {{ tools: [pay], budget: {{ {budget} }} }} }}"
+        return project.load(script, TOOLS, task, f"state: {{ use: {request.param} }}", *sections, **options)
+
+    return load
+
+
+def answer(harness, waiting, *decision, approver=MANAGER, **options):
+    return harness.approve(waiting.run_id, waiting.approval.approval_id, *decision, approver=approver, **options)
+
+
+async def test_an_approved_run_goes_on_from_the_pending_call_with_the_time_that_it_had(load, paid):
+    clock = FakeClock()
+    harness = load(budget="deadline: 1m, max_tool_calls: 2, max_model_calls: 2", clock=clock)
+    waiting = await harness.run("t", "pay them")
+    assert (waiting.status, waiting.approval.call.arguments, paid) == ("awaiting_approval", {"usd": 500}, [5])
+    clock.advance("5h")
+    done = await answer(harness, waiting)
+    assert (done.output, paid) == ("done", [5, 500])
+    assert done.cost_usd > waiting.cost_usd > 0
+    assert done.trace[: len(waiting.trace)] == waiting.trace
+    assert [event.seq for event in done.trace] == list(range(len(done.trace)))
+
+
+async def test_neither_calls_nor_time_are_forgotten_across_a_pause(load, paid):
+    harness = load(budget="max_model_calls: 1")
+    done = await answer(harness, await harness.run("t", "pay them"))
+    assert stop(done) == ("blocked", "budget_exceeded", "budget max_model_calls (1) reached")
+
+    clock = FakeClock()
+    harness = load(budget="deadline: 1m", clock=clock, tools={"pay": lambda usd: clock.advance("40s")})
+    assert (await answer(harness, await harness.run("t", "pay them"))).error.type == "DeadlineExceeded"
+
+
+async def test_a_run_keeps_no_more_than_its_enclosing_block_had_left(load):
+    harness = load()
+    with spendgate.budget(max_model_calls=1):
+        waiting = await harness.run("t", "pay them")
+    assert stop(await answer(harness, waiting))[:2] == ("blocked", "budget_exceeded")
+
+
+async def test_an_answer_that_cannot_be_taken_leaves_the_request_open_and_only_one_wins(load, paid):
+    harness = load()
+    waiting = await harness.run("t", "pay them")
+    with pytest.raises(PolicyDenied):
+        await answer(harness, waiting, approver="manager")
+    with pytest.raises(ValidationFailed):
+        await answer(harness, waiting, "edit")
+    with pytest.raises(NotFound):
+        await harness.approve(waiting.run_id, "apr_other", approver=MANAGER)
+    first, second = await asyncio.gather(answer(harness, waiting), answer(harness, waiting), return_exceptions=True)
+    assert (first.ok, type(second), paid) == (True, NotFound, [5, 500])
+
+
+async def test_edited_arguments_are_used_and_checked_again(load, paid):
+    harness = load()
+    assert (await answer(harness, await harness.run("t", "x"), "edit", edited_args={"usd": 200})).ok
+    bad = await answer(harness, await harness.run("t", "x"), "edit", edited_args={"usd": "all"})
+    assert (stop(bad)[1], paid) == ("schema_invalid", [5, 200, 5])
+
+
+async def test_a_rejected_late_or_cancelled_request_runs_nothing(load, paid):
+    clock = FakeClock()
+    harness = load("approvals: { timeout: 1h }", clock=clock)
+    rejected, late, cancelled = [await harness.run("t", "x") for _ in range(3)]
+    assert stop(await answer(harness, rejected, "reject"))[:2] == ("blocked", "approval_rejected")
+    assert (await harness.cancel(cancelled.run_id)).status == "cancelled"
+    clock.advance("61m")
+    assert stop(await answer(harness, late))[:2] == ("escalated", "approval_timeout")
+    assert paid == [5, 5, 5]
+
+
+@pytest.mark.parametrize(("scope", "status"), [("call", "awaiting_approval"), ("run", "completed")])
+async def test_an_approval_covers_one_call_unless_its_scope_is_the_run(load, scope, status):
+    call = "{ name: pay, arguments: { usd: 500 } }"
+    script = scripted(f"[{{ tool_calls: [{call}, {call}] }}, done]")
+    harness = load(f"approvals: {{ grant_scope: {scope} }}", script=script)
+    assert (await answer(harness, await harness.run("t", "x"))).status == status
+
+
+async def test_every_role_that_is_asked_for_must_approve(project, paid):
+    task = "tasks: { t: { tools: [pay], approvals: { tools: [pay], approver_role: auditor } } }"
+    harness = project.load(scripted("[{ tool_calls: [{ name: pay, arguments: { usd: 500 } }] }, done]"), TOOLS, task)
+    second = await answer(harness, await harness.run("t", "x"))
+    assert (second.approval.approver_role, paid) == ("auditor", [])
+    assert (await answer(harness, second, approver=Principal("al", ["auditor"]))).ok
+
+
+async def test_a_callback_can_answer_at_once(project, load, paid):
+    project.write(
+        "desk.py", "import spendgate as s\ndef ask(r): return s.Decision('approve', s.Principal('m', ['manager']))"
+    )
+    assert (await load("approvals: { use: callback, handler: 'desk:ask' }").run("t", "x")).ok
+    assert paid == [5, 500]
+
+
+PROGRAM = """if True:
+    import asyncio, json, sys, spendgate
+    harness, step, *ids = spendgate.load("harness.yaml"), *sys.argv[1:]
+    if step == "approve":
+        result = harness.approve_sync(*ids, approver=spendgate.Principal("mara", ["manager"]))
+    else:
+        result = harness.run_sync("t", "a private matter", idempotency_key="k")
+    print(json.dumps([result.status, result.run_id, result.approval and result.approval.approval_id]))
+    """
+
+
+@pytest.fixture
+def durable(project, paid, upstream):
+    project.app(
+        "models:\n  provider: openai.chat\n  default: gpt-4o\n"
+        "  prices: { gpt-4o: { input_per_mtok: 2.5, output_per_mtok: 10 } }",
+        TOOLS,
+        "tasks: { t: { tools: [pay], budget: { max_usd: 0.05, deadline: 1m } } }",
+        "state: { use: sqlite }",
+    )
+    return lambda *args: subprocess.Popen([sys.executable, "-c", PROGRAM, *args], stdout=subprocess.PIPE)
+
+
+async def in_flight(upstream, calls):
+    while len(upstream.calls) < calls:
+        await asyncio.sleep(0.01)
+
+
+async def test_another_process_answers_and_the_conversation_is_then_erased(project, durable, upstream):
+    upstream.queue(Reply(tool_calls=[ToolCall("pay", {"usd": 500})]), Reply(text="done"))
+    _, run_id, approval_id = json.loads(durable("run").communicate()[0])
+    assert json.loads(durable("approve", run_id, approval_id).communicate()[0])[0] == "completed"
+    result = await spendgate.load("harness.yaml").result(run_id)
+    assert (result.output, result.cost_usd) == ("done", float(upstream.bill))
+    assert not any(
+        b"private matter" in path.read_bytes() for path in project.folder.glob(".harness/*.db*") if path.is_file()
+    )
+
+
+async def test_a_crash_after_the_answer_forgets_no_spend(durable, upstream):
+    upstream.queue(Reply(tool_calls=[ToolCall("pay", {"usd": 500})]), Reply(tokens=100_000, stall_after=0))
+    upstream.reply = Reply(tokens=100_000)
+    harness = spendgate.load("harness.yaml")
+    waiting = await harness.run("t", "x")
+    with durable("approve", waiting.run_id, waiting.approval.approval_id) as process:
+        await in_flight(upstream, 2)
+        assert (await harness.resume(waiting.run_id)).status == "running"  # It is not run twice while it lives.
+        process.kill()
+    result = await harness.resume(waiting.run_id)
+    assert stop(result) == ("blocked", "budget_exceeded", "budget max_usd (0.05) reached")
+    assert 0.04 < upstream.bill <= result.cost_usd <= 0.05
+
+
+async def test_a_retry_after_a_crash_gets_the_dead_runs_cost_and_no_new_budget(durable, upstream):
+    upstream.reply = Reply(tokens=100_000, stall_after=0)
+    with durable("run") as process:
+        await in_flight(upstream, 1)
+        process.kill()
+    result = await spendgate.load("harness.yaml").run("t", "x", idempotency_key="k")
+    assert (result.status, len(upstream.calls)) == ("failed", 1)
+    assert upstream.bill <= result.cost_usd <= 0.05
