@@ -46,7 +46,7 @@ async def take_turn(ticket: Ticket, waiting: Callable[[], Awaitable[None]] | Non
     gate = ticket.scope.gate
     gate.enqueue(ticket)
     try:
-        if gate.store and ticket.scope.holds:
+        if gate.store and ticket.scope.chain[-1].holds:
             await asyncio.sleep(0)  # Under load, calls that arrived together share one sync.
         if ticket.queued:
             _process_here(gate)

@@ -13,6 +13,9 @@ from spendgate.metering.meter import Meter
 COUNT_TIMEOUT_S = 10.0
 NO_COUNT = (0, b"")
 
+Count = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
+"""Posts a body to a path of the provider, and returns the status and body of the answer."""
+
 
 def open_exchange(
     scope: Scope, meter: Meter, request: Request, *, alone: bool = False, arrival: int | None = None
@@ -42,12 +45,8 @@ class Exchange:
         self._reader: ReplyReader | None = None
         self._maybe_sent = False
 
-    async def admit(
-        self,
-        count: Callable[[str, bytes], Awaitable[tuple[int, bytes]]],
-        waiting: Callable[[], Awaitable[None]] | None = None,
-    ) -> bytes:
-        """Make the hold and return the body to send. `count` posts to the provider's counting endpoint."""
+    async def admit(self, count: Count, waiting: Callable[[], Awaitable[None]] | None = None) -> bytes:
+        """Make the hold and return the body to send."""
         for request in self.attempts():
             if request:
                 self.call.counted(*await count(*request))

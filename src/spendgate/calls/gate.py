@@ -12,7 +12,7 @@ from spendgate.budgets.admission import Balance, Granted, Refused, Wait, decide,
 from spendgate.budgets.records import UNSENT
 from spendgate.budgets.store.database import Busy
 from spendgate.budgets.store.store import Store
-from spendgate.budgets.store.transaction import Posting, Shared, Transaction
+from spendgate.budgets.store.transaction import Posting, Shared
 from spendgate.calls import refusals
 from spendgate.calls.hold import Hold, worst_entry
 from spendgate.calls.policy import PolicyCheck
@@ -92,7 +92,7 @@ class Gate:
                 tickets, self.stale = self.queue.copy(), False
             if self.store and tickets:
                 with self.store.transaction(wait=wait) as transaction:
-                    shared = _read(transaction, {name for ticket in tickets for name in ticket.scope.shared})
+                    shared = transaction.lineages({name for ticket in tickets for name in ticket.scope.shared})
                     self._round(tickets, shared, transaction.now, answers)
                     self.store.hold(transaction, [hold.posting for hold in answers.values() if isinstance(hold, Hold)])
             else:
@@ -125,7 +125,7 @@ class Gate:
         """A named budget and its ancestors, as they stand."""
         assert self.store
         with self.store.transaction() as transaction:
-            return _lineage(_read(transaction, [name]), [name])
+            return _lineage(transaction.lineages([name]), [name])
 
     def pin(self, scope: Scope, budgets: Iterable[Shared]) -> None:
         """Also hold the scope to these budgets as they stand now, so that no change to the store gives it more."""
@@ -210,16 +210,6 @@ class Gate:
         call_id = f"{int(now * 1e6):014x}{next(_arrivals):010x}{self.store.owner}" if self.store else ""
         runs = tuple(scope.journal_id for scope in ticket.scope.chain if scope.journal_id)
         return Posting(call_id, entry, runs, tuple((n.balance.name, n.period.start) for n in named))
-
-
-def _read(transaction: Transaction, names: Iterable[str]) -> dict[str, Shared]:
-    """These named budgets and their ancestors, as far as they exist."""
-    found: dict[str, Shared] = {}
-    for first in names:
-        name: str | None = first
-        while name is not None and name not in found and (budget := transaction.shared(name)):
-            found[name], name = budget, budget.parent
-    return found
 
 
 def _lineage(shared: dict[str, Shared], names: Iterable[str]) -> list[Shared]:

@@ -1,5 +1,6 @@
 """The `spendgate` command. Each subcommand is a module with `main(argv) -> int`, imported only when it is called."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -28,6 +29,8 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """The argument parser that every command shares."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from spendgate.errors import UsageError
@@ -21,4 +22,5 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(://[^:/\s]*:)\S*(?=@)|(password=)[^\s&']*", r"\1\2***", message)  # A misplaced store URL.
         raise UsageError(f"{message}; see `{self.prog} --help`")

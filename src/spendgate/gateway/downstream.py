@@ -29,7 +29,8 @@ class Downstream:
         self.api = route.upstream.provider.api
         self.wants_stream = False
         self.stream: web.StreamResponse | None = None  # Set once a status has been sent.
-        self._next_sign_of_life = time.monotonic() + QUIET_WAIT_S
+        self.arrived = time.monotonic()
+        self._next_sign_of_life = self.arrived + QUIET_WAIT_S
 
     @property
     def gone(self) -> bool:

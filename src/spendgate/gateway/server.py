@@ -2,13 +2,14 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import aiohttp
 from aiohttp import web
 
-from spendgate.calls.exchange import Exchange, open_exchange
+from spendgate.calls.exchange import Count, Exchange, open_exchange
 from spendgate.calls.scope import Scope
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError
 from spendgate.gateway.downstream import ClientLeft, Downstream, TooLarge
@@ -21,7 +22,13 @@ from spendgate.metering.meter import Meter
 Authorize = Callable[[str], Awaitable[Scope | None]]
 """The scope that a token may spend from, if any."""
 
+UNKNOWN_TOKEN = "spendgate does not know this token; it may have expired or been revoked"
+_RECHECK_S = 0.25
 _REMEMBERED_PLACES = 1024
+
+
+class UnknownToken(Exception):
+    pass
 
 
 class Gateway:
@@ -60,10 +67,12 @@ class Gateway:
         try:
             scope = await self._scope(client.route)
             if scope is None:
-                return await client.fail(401, "spendgate does not know this token; it may have expired or been revoked")
+                raise UnknownToken
             if "upgrade" in request.headers and request.headers["upgrade"].lower() == "websocket":
                 return await client.fail(426, "spendgate cannot meter a WebSocket; use HTTP")
             return await self._serve(client, scope)
+        except UnknownToken:
+            return await client.fail(401, UNKNOWN_TOKEN)
         except (BudgetExceeded, DeadlineExceeded) as error:
             return await client.refuse(error)
         except BadRequest as error:
@@ -93,14 +102,7 @@ class Gateway:
         self._calls.add(task)
         try:
             if exchange:
-                client.wants_stream = exchange.call.streamed
-                count = partial(self._forwarder.count, route, headers)
-                body = await exchange.admit(count, partial(self._waiting, client))
-                if client.gone or self._stopping:
-                    exchange.never_connected()
-                    await self._waiting(client)
-                if route.path_token and not upstream.keys:
-                    self.own_logins.add(upstream.provider.name)
+                body = await self._admit(client, exchange, partial(self._forwarder.count, route, headers))
             async with await self._forwarder.send(incoming.method, route, headers, body) as reply:
                 return await (_relay(client, exchange, reply) if exchange else _pass_on(client, reply))
         except ClientLeft:
@@ -120,6 +122,22 @@ class Gateway:
             self._calls.discard(task)
             if exchange:
                 exchange.close()
+
+    async def _admit(self, client: Downstream, exchange: Exchange, count: Count) -> bytes:
+        """Get a hold, and give it back if the client, its token or the gateway did not last as long."""
+        client.wants_stream = exchange.call.streamed
+        body = await exchange.admit(count, partial(self._waiting, client))
+        try:
+            if time.monotonic() - client.arrived > _RECHECK_S and await self._scope(client.route) is None:
+                raise UnknownToken
+            if client.gone or self._stopping:
+                await self._waiting(client)
+        except BaseException:
+            exchange.never_connected()
+            raise
+        if client.route.path_token and not client.route.upstream.keys:
+            self.own_logins.add(client.route.upstream.provider.name)
+        return body
 
     async def _waiting(self, client: Downstream) -> None:
         if self._stopping:

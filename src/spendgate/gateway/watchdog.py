@@ -1,4 +1,4 @@
-"""A shell that outlives a killed run just long enough to end its child and put its ledger right."""
+"""A shell that outlives a killed run just long enough to end its child, put its ledger right and tidy up."""
 
 import os
 import subprocess
@@ -9,7 +9,8 @@ from contextlib import suppress
 _SCRIPT = """
 read -r store; read -r group; read -r nothing
 [ -n "$group" ] && kill -s KILL -- "-$group"
-SPENDGATE_STORE=$store exec "$@"
+SPENDGATE_STORE=$store "$1" -P -m spendgate.calls.recovery "$2" "$3"
+"$1" -P -m spendgate.gateway.launch
 """
 _ENVIRONMENT = ("HOME", "XDG_STATE_HOME", "PYTHONPATH", "LANG", "LC_ALL")
 
@@ -17,18 +18,7 @@ _ENVIRONMENT = ("HOME", "XDG_STATE_HOME", "PYTHONPATH", "LANG", "LC_ALL")
 class Watchdog:
     def __init__(self, store_url: str, ledger: str, run_id: str) -> None:
         self._process = subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                _SCRIPT,
-                "watchdog",
-                sys.executable,
-                "-P",
-                "-m",
-                "spendgate.calls.recovery",
-                ledger,
-                run_id,
-            ],
+            ["/bin/sh", "-c", _SCRIPT, "watchdog", sys.executable, ledger, run_id],
             env={name: os.environ[name] for name in _ENVIRONMENT if name in os.environ},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
