@@ -40,6 +40,7 @@ class Cluster:
         self._binaries = binaries
         self._folder = Path(tempfile.mkdtemp(prefix="spendgate-pg-"))
         self._numbers = itertools.count()
+        self._database = None
         self._as = {"cwd": self._folder}
         (self._folder / "password").write_text(PASSWORD)
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
@@ -65,6 +66,22 @@ class Cluster:
         self.sql(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def recycled_database(self):
+        """An empty database: the last one that this gave, cleared and renamed, which is far quicker to tidy up."""
+        last, self._database = self._database, f"test_{next(self._numbers)}"
+        if last is None:
+            self.sql(f"CREATE DATABASE {self._database}")
+        else:
+            self.sql(f"ALTER DATABASE {last} ALLOW_CONNECTIONS false")
+            self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{last}'")
+            wait_until(lambda: not self.sql(f"SELECT 1 FROM pg_stat_activity WHERE datname = '{last}'"))
+            self.sql(f"ALTER DATABASE {last} RENAME TO {self._database}")
+            self.sql(
+                f"ALTER DATABASE {self._database} ALLOW_CONNECTIONS true; ALTER DATABASE {self._database} RESET ALL"
+            )
+            self.sql("DROP SCHEMA IF EXISTS spendgate, public CASCADE; CREATE SCHEMA public", self.url(self._database))
+        return self.url(self._database)
+
     def start(self):
         command = [self._binaries / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         self._server = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as)
@@ -74,6 +91,12 @@ class Cluster:
         """Ends at once, without a checkpoint, so that the next start recovers from the log."""
         self._server.send_signal(signal.SIGQUIT)
         self._server.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
 
     def close(self):
         self.crash()

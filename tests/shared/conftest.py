@@ -1,8 +1,10 @@
 import os
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from spendgate.cli import main
 from spendgate.testing import FakeProvider, Reply
 from tests.shared.cluster import Cluster, Link, find_binaries
 from tests.shared.helpers import Server
@@ -13,13 +15,13 @@ def cluster():
     if (binaries := find_binaries()) is None:
         reason = "PostgreSQL is not installed: no initdb on PATH or in /usr/lib/postgresql"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    with closing(Cluster(binaries)) as cluster:
+    with Cluster(binaries) as cluster:
         yield cluster
 
 
 @pytest.fixture
 def postgres_url(cluster):
-    return cluster.new_database()
+    return cluster.recycled_database()
 
 
 @pytest.fixture
@@ -62,3 +64,16 @@ def serve(provider):
     for server in servers:
         server.process.kill()
         server.process.communicate()
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    """Runs a command in this process, which spares its start-up."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        code = main(list(map(str, args)))
+        out, err = capfd.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

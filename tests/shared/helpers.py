@@ -57,9 +57,9 @@ class Clock:
         return Store(database, background=False)
 
 
-def connect(url):
+def connect(url, *, background=False):
     """A connection of its own, as another process would have."""
-    return Store(database_at(url))
+    return Store(database_at(url), background=background)
 
 
 def _store(store):
@@ -78,7 +78,7 @@ def new_token(store, name, lifetime=None):
 
 def balance(store, name):
     with _store(store).transaction() as transaction:
-        return transaction.shared(name).balance
+        return transaction.lineages([name])[name].balance
 
 
 def spent_and_held(store, name):
@@ -101,9 +101,11 @@ class Fee(NamedTuple):
         return (Line(self.model, fee_nano=self.demand.fixed_nano),)
 
 
-def hold(store, name, worst_usd, label=""):
+def hold(store, budget, worst_usd, label=""):
+    """Against a named budget, or a scope."""
+    scope = Scope(Gate(store), "run", shared=[budget]) if isinstance(budget, str) else budget
     quote = Fee(Demand(nano(worst_usd), 0, 0, 0), label=label)
-    return take_turn_blocking(Ticket(Scope(Gate(store), "run", shared=[name]), quote, may_wait=False))
+    return take_turn_blocking(Ticket(scope, quote, may_wait=False))
 
 
 def settle(held, cost_usd):

@@ -5,6 +5,7 @@ its commit. All settings are local to it, so a pooler may sit in between.
 """
 
 import re
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -23,6 +24,7 @@ LOCK_KEY = int.from_bytes(b"spendgat")
 IDLE_S = 4.0
 LOCK_WAIT_S = 6.0
 REPLY_S = 7.0
+_REST_S = 0.5
 
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 3,
@@ -58,6 +60,7 @@ class Postgres:
         self._options: dict[str, Any] = _CONNECTION_DEFAULTS | options | {"client_encoding": "utf8"}
         self._cursor: psycopg.ClientCursor[tuple[Any, ...]] | None = None
         self._unsent: list[str] = []
+        self._timed_out_at = -_REST_S
 
     def begin(self, wait: bool) -> float:
         # Under any stricter isolation, the snapshot would be taken before the wait for the lock.
@@ -103,6 +106,9 @@ class Postgres:
 
     def _open(self, sql: str, parameters: Sequence[object] = ()) -> psycopg.Cursor[tuple[Any, ...]]:
         """Send a first message, which is safe to repeat if the connection turns out to have died while idle."""
+        # Those who queued behind a time-out would otherwise each wait for one of their own.
+        if time.monotonic() < self._timed_out_at + _REST_S:
+            raise TimeoutError("it is not answering")
         if self._cursor:
             try:
                 self._queue(sql, parameters)
@@ -110,7 +116,11 @@ class Postgres:
             except psycopg.OperationalError as error:
                 if isinstance(error, psycopg.errors.LockNotAvailable):
                     raise
-        self._cursor = psycopg.ClientCursor(_Connection.connect(autocommit=True, **self._options))
+        try:
+            self._cursor = psycopg.ClientCursor(_Connection.connect(autocommit=True, **self._options))
+        except psycopg.errors.ConnectionTimeout:
+            self._timed_out_at = time.monotonic()
+            raise
         self._queue(sql, parameters)
         return self._send()
 
@@ -127,6 +137,7 @@ class Postgres:
         except BaseException as error:
             self.close()  # Which rolls back, without another wait on a link that may be dead.
             if isinstance(error, psycopg.errors._WaitTimeout):
+                self._timed_out_at = time.monotonic()
                 raise TimeoutError(f"no answer in {REPLY_S:.0f} s") from None
             raise
 

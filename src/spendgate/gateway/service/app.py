@@ -29,7 +29,7 @@ from spendgate.metering.meter import Meter
 Tell = Callable[[str], None]
 
 # With one key for all, whatever a provider stores for one token could be read or deleted with any other.
-_STORED = re.compile(r"/responses/(?!(?:compact|input_tokens)$)")
+_STORED = re.compile(r"(?!POST /responses/(compact|input_tokens)$)\w+ /responses/")
 # These would let a client bring a login of its own, or choose which of the key's accounts is billed.
 _ACCOUNT_HEADERS = ("cookie", "openai-organization", "openai-project", "x-goog-user-project")
 _ACCOUNT_FIELDS = ("access_token=", "oauth_token=")
@@ -129,7 +129,7 @@ class Service(Gateway):
             provider = route.upstream.provider
             variable = next(iter(provider.key_variables))
             return await client.fail(403, f"this gateway has no {provider.name} key; its operator can set {variable}")
-        if _STORED.match(route.path):
+        if _STORED.match(f"{client.request.method} {route.path}"):
             return await client.fail(403, "a token cannot read or change stored responses, as all tokens share one key")
         if "_token=" in route.query:
             fields = [field for field in route.query.split("&") if not field.startswith(_ACCOUNT_FIELDS)]

@@ -94,7 +94,7 @@ class Pages:
     async def _balance_of(self, key: str) -> Balance | None:
         def read(name: str) -> Balance | None:
             with self._store.transaction() as transaction:
-                budget = transaction.shared(name)
+                budget = transaction.lineages([name]).get(name)
             return budget.balance if budget else None
 
         name = await self._access.budget(key)
