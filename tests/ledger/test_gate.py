@@ -78,6 +78,7 @@ def test_json_gives_the_same_verdict_and_errors_too(spendgate, session):
         (row(tokens="1,200"), "InputTok.*1,200"),
         (row(tokens="5k"), "InputTok.*5k"),
         (row(tokens=""), "InputTok"),
+        (row(tokens=10**50), "digits"),
         (row(tokens=float("nan")), "InputTok"),
     ],
 )

@@ -48,6 +48,11 @@ def test_a_ledger_that_fails_check_is_reported_with_a_warning(spendgate, tmp_pat
     assert all("does not pass" in text for text in (done.stdout, (tmp_path / "page.html").read_text()))
 
 
+def test_a_table_with_no_cost_column_is_not_reported_as_free(spendgate, session):
+    session.write_bytes(SESSION.replace(b"Cost |", b"Price |"))
+    assert "no column Cost" in spendgate("report", session).stderr
+
+
 @pytest.mark.parametrize("page", ["session.md", "other.md"])
 def test_the_page_never_takes_the_place_of_a_ledger(spendgate, session, page):
     session.with_name("other.md").write_bytes(SESSION)

@@ -167,6 +167,9 @@ def _add(book: Book, cells: dict[str, str]) -> Evaluation:
     this_row = f", row {len(book.table) + 1} ("
     if cause := next((cause for cause in causes if cause.startswith("calls.") and this_row in cause), None):
         raise UsageError(f"the row cannot be evaluated: {cause}")
+    for rule in book.sheet.of_kind("rule"):  # A figure that is too large fails its whole column.
+        if rule.id in book.evaluation.columns and isinstance(fault := after.results[rule], Fault):
+            raise UsageError(f"the row cannot be evaluated: {fault.cause}")
     return after
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from spendgate.budgets.money import nano_down, nano_up
 from spendgate.budgets.records import Entry, Line, Rates
+from spendgate.errors import LedgerError
 from spendgate.ledger import seal
 from spendgate.ledger.book import Book
 from spendgate.ledger.cells import RATE_COLUMNS, TOKEN_COLUMNS, unescape
@@ -30,6 +31,8 @@ class History(NamedTuple):
 
 def read_history(path: str) -> History:
     book = Book.load(path, path)
+    if "Cost" not in book.sheet.columns:
+        raise LedgerError(f"cannot report on {path}: its table of calls has no column Cost")
     findings = [*check(book.evaluation), *seal.findings(book.document, None)]
     cap = book.cap(0)
     passes = not any(found.is_problem for found in findings)
@@ -58,14 +61,14 @@ def _column(book: Book, header: str, read: Callable[[str], T]) -> list[T]:
 def _entries(book: Book) -> list[Entry]:
     entries: list[Entry] = []
     counts_calls = "ModelCalls" in book.sheet.columns
-    costs = numbers(book, "Cost", nano_up) if "Cost" in book.sheet.columns else [None] * len(book.table)
+    costs = numbers(book, "Cost", nano_up)
     texts = (_column(book, header, unescape) for header in ("Step", "Label", "Note"))
     counts = (numbers(book, header) for header in ("ModelCalls", "ToolCalls"))
     rows = zip(lines(book), costs, _column(book, "Time", _seconds), *texts, *counts, strict=True)
     for line, cost, at, step, label, note, model_calls, tool_calls in rows:
         number, step_label, step_note = _split_step(step)
         note = note or step_note
-        if cost is not None and cost != line.nano_usd:
+        if cost != line.nano_usd:
             line = line._replace(fee_nano=line.fee_nano + cost - line.nano_usd)
         is_part = not (model_calls or tool_calls) if counts_calls else note in _PARTS
         if is_part and entries and number == entries[-1].step:
