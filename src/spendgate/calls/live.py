@@ -11,6 +11,7 @@ import msgspec
 
 from spendgate.budgets.folders import state_folder
 from spendgate.budgets.limits import Amount, Limits
+from spendgate.errors import StoreError
 
 _SIZE = 8192  # A notice is rewritten in place with one write, padded so that nothing of the last one is left.
 
@@ -30,8 +31,14 @@ class Status(NamedTuple):
 class Notice:
     def __init__(self, run_id: str) -> None:
         self._path = _folder() / run_id
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path.parent.mkdir(exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise StoreError(
+                f"cannot write to the state folder ({error}); set XDG_STATE_HOME to a folder that you can write"
+            ) from error
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
     def post(self, status: Status) -> None:

@@ -3,11 +3,12 @@
 `python -m spendgate.calls.recovery LEDGER RUN_ID` is what a run's watchdog calls.
 """
 
+import fcntl
 import os
 import socket
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from spendgate.budgets.folders import state_folder
 from spendgate.budgets.records import Entry
@@ -30,34 +31,49 @@ def open_ledger(run: OpenRun, path: str) -> RunLedger:
 
 def recover(store: Store, path: str) -> str | None:
     """Before a new run: if the last one never closed, rewrite the ledger from the store and say so."""
-    with store.transaction() as transaction:
-        unclosed = transaction.unclosed_run(ledger_key(store, path))
+    with _one_at_a_time():
+        unclosed = _unclosed(store, path)
         if unclosed is None:
             return None
         run, entries = unclosed
         if any(status.run_id == run.id for status in live_runs()):
             raise LedgerError(f"{path} belongs to a run that is still going; wait for it, or name another ledger")
-        note = (
-            f"the last run on {path} never closed, so its record was restored and its calls in flight charged in full"
-        )
+        note = f"the last run on {path} never closed: its record is restored, with calls in flight charged in full"
         record = _rebuild(run, entries, path)
         with suppress(LedgerError, OSError):
             if (found := files.read(path)) and found != b"".join(record):
                 kept = state_folder() / "replaced" / f"{run.id}.md"
-                kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                kept.parent.mkdir(exist_ok=True)
                 kept.write_bytes(found)
                 note += f"; the file as found is kept at {kept}"
         files.replace(path, record)
-        transaction.forget_run(run.id)
+        with store.transaction() as transaction:
+            transaction.forget_run(run.id)
     return note
 
 
 def rescue(store: Store, path: str, run_id: str) -> None:
     """As soon as a run dies: restore the file, but leave the store's record to win again at the next run."""
-    with store.transaction() as transaction:
-        unclosed = transaction.unclosed_run(ledger_key(store, path))
+    with _one_at_a_time():
+        unclosed = _unclosed(store, path)
         if unclosed and unclosed[0].id == run_id:
             files.replace(path, _rebuild(*unclosed, path))
+
+
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Or a late watchdog could overwrite the ledger of the run that follows."""
+    folder = os.open(state_folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _unclosed(store: Store, path: str) -> tuple[OpenRun, list[Entry]] | None:
+    with store.transaction() as transaction:
+        return transaction.unclosed_run(ledger_key(store, path))
 
 
 def _rebuild(run: OpenRun, entries: Iterable[Entry], path: str) -> list[bytes]:

@@ -38,21 +38,16 @@ class Scribe:
         self._thread: threading.Thread | None = None
         with ExitStack() as stack:
             stack.callback(files.claim(self.path).release)
+            self._notice = Notice(run.id)
+            stack.callback(self._notice.withdraw)
             self.recovery_note = recover(store, self.path)
             run = run._replace(opening=files.read(self.path))
             self.ledger = open_ledger(run, self.path)
             if unlimited and self.ledger.limits == UNLIMITED:
                 raise unlimited
-            try:
-                self._notice = Notice(run.id)
-            except OSError as error:
-                raise LedgerError(
-                    f"cannot write to the state folder ({error}); set XDG_STATE_HOME to a folder that you can write"
-                ) from error
-            stack.callback(self._notice.withdraw)
+            self._write()
             with store.transaction() as transaction:
                 transaction.open_run(ledger_key(store, self.path), run)
-                self._write()
             self._cleanup = stack.pop_all()
 
     @property

@@ -106,8 +106,10 @@ class Gateway:
             async with await self._forwarder.send(incoming.method, route, headers, body) as reply:
                 return await (_relay(client, exchange, reply) if exchange else _pass_on(client, reply))
         except ClientLeft:
-            if exchange and len(self._places) < _REMEMBERED_PLACES:
+            if exchange:
                 self._places[hash(request.body)] = exchange.ticket.arrival
+                if len(self._places) > _REMEMBERED_PLACES:
+                    del self._places[next(iter(self._places))]
             raise
         except NEVER_CONNECTED as error:
             if exchange:
