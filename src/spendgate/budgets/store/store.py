@@ -19,6 +19,8 @@ from spendgate.budgets.store.transaction import LEASE_S, Posting, Transaction
 from spendgate.errors import StoreError, UsageError
 
 _TICK_S = 0.01
+_RUSH_TICK_S = 0.05
+_RUSH_HOLDS = 4
 _RENEW_S = LEASE_S / 4
 _RETRY_S = 0.25
 _ADDRESS = re.compile(r"^\s*postgres(ql)?:|^[^/]*:[^/]*@|\b(password|dbname|host) *=")
@@ -124,7 +126,8 @@ class Store:
         last_commit = time.monotonic()
         while True:
             commits = self._commits
-            time.sleep(_TICK_S)
+            # In a rush the next commit is never far off, and one from this thread would only get in its way.
+            time.sleep(_RUSH_TICK_S if len(self._leased) > _RUSH_HOLDS else _TICK_S)
             quiet = time.monotonic() - last_commit > 1
             if commits == self._commits and (self._settlements or (quiet and self._leased)):
                 try:

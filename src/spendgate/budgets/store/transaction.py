@@ -65,9 +65,6 @@ class Transaction:
         """These named budgets and their ancestors, as far as they exist."""
         return read_balances(self.database, self.now, read_settings(self.database, names))
 
-    def shared(self, name: str) -> Shared | None:
-        return self.lineages([name]).get(name)
-
     def hold(self, postings: Sequence[Posting]) -> None:
         self._journal(postings)
         rows = []

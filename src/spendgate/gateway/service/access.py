@@ -1,43 +1,55 @@
 """Whose token is this? The store is asked for every request, so a revocation needs no time to spread."""
 
 import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
 
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.tokens import digest_of, live_budgets
-from spendgate.errors import StoreError
+
+_SPACING_S_PER_CALL = 0.0005  # About the work that a call in flight still brings, so the wait is not idle.
+_LONGEST_SPACING_S = 0.01
 
 
 class Access:
     """`store` is a connection of its own, so that a look-up never waits behind a commit."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, in_flight: Callable[[], int]) -> None:
         self._store = store
+        self._in_flight = in_flight
+        self._asked_at = 0.0
         self._asking: list[tuple[str, asyncio.Future[str | None]]] = []
         self._courier: asyncio.Task[None] | None = None
 
     async def budget(self, viewing_key: str) -> str | None:
         """The budget of the live token that has this viewing key. Raises `StoreError` if there is no telling."""
-        digest = digest_of(viewing_key)
-        if not self._store.database.remote:
-            return live_budgets(self._store, [digest]).get(digest)
-        answer = asyncio.get_running_loop().create_future()
-        self._asking.append((digest, answer))
+        answer: asyncio.Future[str | None] = asyncio.Future()
+        self._asking.append((digest_of(viewing_key), answer))
         self._courier = self._courier or asyncio.create_task(self._ask())
-        budget: str | None = await answer
-        return budget
+        return await answer
 
     async def _ask(self) -> None:
-        """All who came during one round trip share the next. None gets an answer that was read before it asked."""
+        """Requests that come together share a query. None gets an answer that was read before it asked."""
         while self._asking:
+            await self._gather()
             asking, self._asking = self._asking, []
+            look_up = partial(live_budgets, self._store, list({digest for digest, _ in asking}))
             try:
-                found = await asyncio.to_thread(live_budgets, self._store, list({digest for digest, _ in asking}))
-            except StoreError as error:
+                found = await asyncio.to_thread(look_up) if self._store.database.remote else look_up()
+            except Exception as error:
                 for _, answer in asking:
                     if not answer.done():
-                        answer.set_exception(StoreError(error.message))
+                        answer.set_exception(error)
             else:
                 for digest, answer in asking:
                     if not answer.done():
                         answer.set_result(found.get(digest))
         self._courier = None
+
+    async def _gather(self) -> None:
+        """In a rush, space the queries out: the calls that share one go on to share a commit, the dearest step."""
+        spacing_s = min(_SPACING_S_PER_CALL * self._in_flight(), _LONGEST_SPACING_S)
+        if (left_s := self._asked_at + spacing_s - time.monotonic()) >= 0.001:
+            await asyncio.sleep(left_s)
+        self._asked_at = time.monotonic()

@@ -52,7 +52,7 @@ class _Everyone(Scope):
         self._tell = tell
 
     def record(self, entry: Entry) -> None:
-        self.metrics.calls.labels(entry.state).inc(entry.model_calls)
+        self.metrics.calls(entry.state).inc(entry.model_calls)
 
     def refused(self, error: SpendgateError) -> None:
         self.metrics.refusals.labels(error.details.get("limit", error.code)).inc()
@@ -71,7 +71,7 @@ class Service(Gateway):
         self._told_at = -_REPEAT_S
         self._everyone = _Everyone(Gate(self._store), tell)
         self._scopes: dict[str, Scope] = {}
-        self._access = Access(lookups)
+        self._access = Access(lookups, lambda: len(self._everyone.holds))
         self._pages = Pages(self._store, archive, self._access, self._everyone.metrics)
 
     async def run(self, listener: socket.socket, grace_s: float, greeting: str) -> None:
@@ -81,6 +81,7 @@ class Service(Gateway):
             loop.add_signal_handler(number, lambda: self._cut_short() if ending.is_set() else ending.set())
         self._meter.prices.preload()
         gc.freeze()  # What is loaded by now stays, and need not be walked by each collection.
+        gc.set_threshold(20_000)  # At the usual 700, the objects of calls in flight are walked again and again.
         await self.start(listener)
         self._tell(greeting)
         await ending.wait()
@@ -99,12 +100,12 @@ class Service(Gateway):
                 return await self._pages.handle(request)
             except StoreError as error:
                 return web.json_response({"error": self._hidden(error).message}, status=503)
-        if any(name in request.headers for name in _ACCOUNT_HEADERS):
+        if any(map(request.headers.__contains__, _ACCOUNT_HEADERS)):
             kept = [(name, value) for name, value in request.headers.items() if name.lower() not in _ACCOUNT_HEADERS]
             request = request.clone(headers=kept)
         started, metrics = time.monotonic(), self._everyone.metrics
         answer = await super().handle(request)
-        metrics.requests.labels(answer.status).inc()
+        metrics.requests(answer.status).inc()
         metrics.seconds.observe(time.monotonic() - started)
         return answer
 

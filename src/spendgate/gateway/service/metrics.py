@@ -1,6 +1,7 @@
 """Prometheus metrics. Those that anybody may read hold no amount and no budget's name."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -17,8 +18,9 @@ class Metrics:
         ProcessCollector(registry=registry)
         Gauge("spendgate_calls_in_flight", "Calls that have a hold", registry=registry).set_function(in_flight)
         Gauge("spendgate_calls_waiting", "Calls that wait for room", registry=registry).set_function(waiting)
-        self.requests = Counter("spendgate_requests", "Requests to providers' APIs", ["status"], registry=registry)
-        self.calls = Counter("spendgate_calls", "Model calls, by how they ended", ["state"], registry=registry)
+        requests = Counter("spendgate_requests", "Requests to providers' APIs", ["status"], registry=registry)
+        calls = Counter("spendgate_calls", "Model calls, by how they ended", ["state"], registry=registry)
+        self.requests, self.calls = cache(requests.labels), cache(calls.labels)
         self.refusals = Counter("spendgate_refusals", "Calls refused, by limit", ["limit"], registry=registry)
         self.breaches = Counter("spendgate_breaches", "Calls billed above their hold", registry=registry)
         self.seconds = Histogram("spendgate_request_seconds", "Time to answer", buckets=_SECONDS, registry=registry)

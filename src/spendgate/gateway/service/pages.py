@@ -15,11 +15,10 @@ from spendgate.budgets.store.history import read_history
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.tokens import viewing_key
 from spendgate.gateway.routes import KEY_HEADERS
+from spendgate.gateway.server import UNKNOWN_TOKEN
 from spendgate.gateway.service.access import Access
 from spendgate.gateway.service.metrics import Metrics
 from spendgate.gateway.service.reports import balance_data, live_page
-
-UNKNOWN_TOKEN = "spendgate does not know this token; it may have expired or been revoked"
 
 _COOKIE = "spendgate_view"
 _REFRESH_S = 5

@@ -62,8 +62,9 @@ def live_page(history: History, refresh_s: int) -> str:
     from spendgate.ledger.page import page
 
     held_nano = sum(entry.amount.nano_usd for entry in history.in_flight.values())
-    title = f"{history.name}, until {history.period.resets}" if history.period.resets else history.name
-    return page(title, history.settings.caps[0], history.entries(with_in_flight=False), held_nano, refresh_s)
+    caps, per, timezone, _ = history.settings
+    title = f"{history.name} {'today' if per == 'day' else f'this {per}'} ({timezone})" if per else history.name
+    return page(title, caps[0], history.entries(with_in_flight=False), held_nano, refresh_s)
 
 
 def export(history: History) -> Export:
