@@ -1,9 +1,11 @@
 """Middleware, custom runners, providers and adapters, and their reach."""
 
+import anthropic
 import openai
 import pytest
 
 from spendgate.errors import RunBlocked, SpecError, UnreachableHook
+from spendgate.testing import Reply
 from tests.harness.project import PRICED, scripted, stop
 
 PARTS = """
@@ -30,6 +32,16 @@ PARTS = """
             return sg.Continue(modified=event.replace(request=padded))
         answers = {"block": sg.Block("no", "mine"), "retry": sg.Retry("again"), "suspend": sg.Suspend("look")}
         return (answers | {"escalate": sg.Escalate("help", "ops"), "junk": False})[settings.word]
+
+    @sg.middleware(hooks=MODEL, fail_mode="closed")
+    async def redact(event, envelope):
+        if isinstance(event, sg.ModelResponseEvent):
+            loud = event.response.replace(text=event.response.text.upper())
+            return sg.Continue(modified=event.replace(response=loud))
+        if any("forbidden" in m.content for m in event.request.messages):
+            return sg.Block("no")
+        messages = tuple(m.replace(content=m.content.replace("secret", "***")) for m in event.request.messages)
+        return sg.Continue(modified=event.replace(request=event.request.replace(messages=messages)))
 
     @sg.runner("loop", reaches=MODEL)
     class Loop:
@@ -59,7 +71,7 @@ PARTS = """
             request = sg.ModelRequest((sg.Message("user", "hi"),), max_tokens=10)
             return lambda: binding.generate(request, lambda held: sg.ModelResponse(usage=sg.Usage(1, 2)))
 
-    plugin = sg.Plugin("x", middleware=[say, act], runners=[Loop, Blind], providers=[Wordy], adapters=[Adapter])
+    plugin = sg.Plugin("x", "1.0.0", [say, act, redact], [Loop, Blind], [Wordy], [Adapter])
     """
 LOCAL = "plugins: { local: [parts] }"
 TASK = "tasks: { t: { budget: { max_tokens: 100 } } }"
@@ -180,7 +192,8 @@ def test_a_baselines_middleware_must_be_reachable(project, baseline):
     with pytest.raises(UnreachableHook) as raised:
         project.load(baseline, "tasks: { t: { runner: x.blind } }")
     assert raised.value.details["hooks"] == ["model.after", "model.before"]
-    with pytest.raises(UnreachableHook, match=r"^adapter openai can't reach"):
+    project.profile("p.yaml", LOCAL, "middleware: [{ use: x.act, word: block, hooks: [output.before] }]")
+    with pytest.raises(UnreachableHook, match=r"^adapter openai can't reach output.before"):
         project.load(baseline).instrument(openai.OpenAI(api_key="made-up", base_url="http://127.0.0.1:1"))
 
 
@@ -201,3 +214,43 @@ async def test_an_adapter_passes_middleware_and_one_budget(project, parts, basel
     assert parts.seen == ["baseline"] * 4
     with pytest.raises(UnreachableHook, match=r"^adapter x.mine can't reach tool.before"):
         project.load(LOCAL, "budgets: { per_run: { max_tool_calls: 2 } }").instrument(parts.Client())
+
+
+@pytest.fixture
+def redacting(project, upstream):
+    upstream.reply = Reply(text="fine")
+    project.profile("p.yaml", LOCAL, "middleware: [{ use: x.redact }]")
+    return project.load("extends: p.yaml")
+
+
+def test_middleware_edits_and_blocks_the_calls_of_an_openai_client(redacting, upstream):
+    client = redacting.instrument(openai.OpenAI()).with_options(max_retries=2)
+
+    def ask(text, **options):
+        return client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": text}], **options)
+
+    assert ask("my secret").choices[0].message.content == "FINE"
+    with pytest.raises(RunBlocked):
+        ask("forbidden")
+    with pytest.raises(UnreachableHook):
+        ask("hello", stream=True)
+    with pytest.raises(UnreachableHook):
+        client.responses.create(model="gpt-4o", input="my secret")
+    assert [request.json["messages"][0]["content"] for request in upstream.requests] == ["my ***"]
+
+
+async def test_middleware_edits_and_blocks_the_calls_of_an_anthropic_client(redacting, upstream):
+    client = redacting.instrument(anthropic.AsyncAnthropic())
+    turns = [{"role": "user", "content": [{"type": "text", "text": "my secret"}]}]
+    reply = await client.messages.create(model="claude-haiku-4-5", max_tokens=9, system="a secret", messages=turns)
+    with pytest.raises(RunBlocked):
+        await client.messages.create(model="claude-haiku-4-5", max_tokens=9, system="forbidden", messages=turns)
+    assert (reply.content[0].text, len(upstream.requests)) == ("FINE", 1)
+    assert b"secret" not in upstream.requests[0].body
+
+
+@pytest.mark.parametrize("hook", ["model.before", "run.end"])
+async def test_middleware_that_hangs_cannot_outlast_the_deadline(project, hook):
+    middleware = f"middleware: [{{ use: x.act, hooks: [{hook}], word: hang }}]"
+    harness = project.load(scripted(), LOCAL, "tasks: { t: { budget: { deadline: 100ms } } }", middleware)
+    assert (await harness.run("t", "x")).error.type == "DeadlineExceeded"

@@ -44,12 +44,12 @@ def test_every_problem_is_listed_with_its_path_file_and_line(project):
         ("models: { prices: { m: { input_per_mtok: 1 } } }", "models.prices.m.output_per_mtok: this key is required"),
         ("tasks: {}\ntasks: {}", "harness.yaml:5: the key 'tasks' repeats line 4"),
         ("tasks: [", "is not valid YAML"),
-        ("tasks:\n\tt: {}", "harness.yaml:5:1 is not valid YAML"),
+        ("tasks:\n\tt: {}", "replace the tab with plain spaces"),
         ("tasks: !!python/object/apply:os.getcwd []", "is not supported"),
         ("tasks: &t { t: *t }", "names no finished anchor"),
         ("---\nkind: Harness", "second YAML document"),
         ("validation: { rules: [{ id: a }, { id: a }] }", "this id repeats"),
-        pytest.param(BOMB, "more than 100,000 values", id="bomb"),
+        pytest.param(BOMB, "more than 20,000 values", id="bomb"),
         pytest.param("a: " + "[" * 100_000, "deeper than 48", id="deep"),
         pytest.param(LADDER, "deeper than 48", id="deep-by-alias"),
         pytest.param("# " + "x" * 300_000, "larger than 256 KiB", id="huge"),
@@ -59,6 +59,11 @@ def test_a_bad_file_is_refused_with_its_cause(project, text, message):
     with pytest.raises(SpecError) as raised:
         project.spec(text)
     assert message in str(raised.value)
+
+
+def test_a_section_whose_lines_are_all_commented_out_is_empty(project):
+    spec = project.spec("budgets:\ntasks:\nmiddleware:\nvalidation:\n  rules:\n  # - when: 'true'").spec
+    assert (spec.tasks, spec.middleware, spec.validation.rules) == ({}, [], [])
 
 
 def test_scalars_follow_yaml_1_2(project):

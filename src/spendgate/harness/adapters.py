@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spendgate.calls.scope import Scope
-from spendgate.errors import UnknownProvider, UsageError
+from spendgate.errors import UnknownProvider, UnreachableHook, UsageError
 from spendgate.harness.context import ACTIVE, RunContext
 from spendgate.harness.current import CURRENT
 from spendgate.harness.engine import Engine
@@ -72,14 +72,21 @@ def instrument(engine: Engine, plan: Progress, client: Any, name: str | None) ->
     if name not in (None, *BUILT_IN):
         raise UnknownProvider(f"no adapter {name!r}; known: {', '.join(BUILT_IN)}. Others come from plugins.local")
 
-    from spendgate.harness.clients import sdks  # Only those who instrument a client pay for this import.
+    from spendgate.harness import sdk_hooks  # Only those who instrument a client pay for these imports.
+    from spendgate.harness.clients import sdks
 
     try:
         instrumented = sdks.instrument(client, binding.scope, app.meter)
     except UsageError as error:
         raise UnknownProvider(f"{error}; or write an @adapter for it") from None
-    # At the transport every limit is enforced, but there is no event for middleware to see.
-    check_reach(f"adapter {name or type(client).__module__.partition('.')[0]}", (), [], app.chains)
+    who, http = f"adapter {type(client).__module__.partition('.')[0]}", getattr(instrumented, "_client", None)
+    # The transport enforces every limit by itself, so only middleware can be out of reach.
+    check_reach(who, sdk_hooks.REACH if http else (), [], app.chains)
+    if middleware := [each for hook in sdk_hooks.REACH for each in app.chains[hook]]:
+        if http:
+            sdk_hooks.attach(http, lambda: binding.context)
+        elif any(each.fails_closed for each in middleware):
+            raise UnreachableHook(f"{who} can't reach middleware that fails closed", {"hooks": sorted(sdk_hooks.REACH)})
     return instrumented
 
 

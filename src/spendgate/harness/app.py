@@ -44,6 +44,7 @@ class App:
         self.registry = Registry(spec.stack.roots)
         self.chains = install(spec, self.registry)
         self.rules = compile_rules(spec)
+        self.rule_variables = {name for rule in self.rules for name in rule.condition.reads}
         self.meter = Meter(PriceBook(spec.prices))
         self.backend = self._backend()
         self.tools = load_tools(spec, handlers)
@@ -51,7 +52,7 @@ class App:
         self.tasks: dict[str | None, Task] = {name: self._task(name, direct) for name in self.spec.tasks}
         self.tasks[None] = Task(None, schema.Task(), self.tools, tuple(t.definition for t in self.tools.values()))
         state, name = self.spec.state, self.spec.metadata.name
-        path = Path(state.path).expanduser().absolute()
+        path = Path(state.path).expanduser().resolve()
         self.runs: Runs = SqliteRuns(path, name) if state.use == "sqlite" else MemoryRuns()
 
     def model_for(self, alias: str | None) -> str | None:
@@ -125,7 +126,8 @@ class App:
         model = self.model_for(self.spec.tasks[name].model or models.default or (models.model_extra or {}).get("model"))
         if model is None and models.provider in _PROVIDERS[1:]:
             raise self._root.error(at, "name a model here, or in models.default")
-        if self.effective.run_budget(name).max_usd is not None and not self.backend.is_priced(model):
+        # Asked even without max_usd, so that no run's deadline pays for loading the price table.
+        if not self.backend.is_priced(model) and self.effective.run_budget(name).max_usd is not None:
             raise self._root.error(at, no_price(model or models.provider))
 
     def _prompt(self, name: str, input_shape: Shape | None) -> Prompt | None:

@@ -81,7 +81,7 @@ class RunContext(Traced):
 
     @cached_property
     def client_scope(self) -> Scope:
-        """What instrumented clients spend from. Their calls pass no middleware, but do leave their notes."""
+        """What instrumented clients spend from. Each of their calls leaves its usage in the trace."""
 
         def note(entry: Entry) -> None:
             if entry.model_calls:
@@ -225,7 +225,8 @@ class RunContext(Traced):
     def _check_rules(self, event: OutputEvent) -> list[Answer]:
         """They run after all middleware, so that they see what the caller would get."""
         task = {"name": self.task.name, "version": self.task.spec.version}
-        facts = Facts(RULE_VARIABLES, {"output": event.output, "input": self.progress.input, "task": task})
+        values = {"output": event.output, "input": self.progress.input, "task": task}
+        facts = Facts(RULE_VARIABLES, {name: values[name] for name in self.app.rule_variables})
         broken: list[Answer] = []
         for source, condition, message in self.app.rules:
             if (holds := condition.holds(facts)) is False:

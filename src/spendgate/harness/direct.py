@@ -65,7 +65,7 @@ async def _ask(ctx: RunContext, talk: Conversation) -> None:
         talk.messages.append(Message("assistant", response.text, tuple(talk.pending), thinking=response.thinking))
     else:
         talk.answer = response.text if response.output is None else response.output
-        talk.messages.append(Message("assistant", as_text(talk.answer)))
+        talk.messages.append(Message("assistant", response.text or as_text(talk.answer)))
 
 
 DIRECT = Declared("runner", "direct", Direct, Settings, frozenset(HOOKS), resumable=True)

@@ -58,17 +58,20 @@ class Condition:
             if environment.compile(text).return_type() not in (cel.Type.BOOL, cel.Type.DYN):
                 raise root.error(at, "the expression must be true or false")
         except RuntimeError as error:
-            problems = _PROBLEM.findall(str(error)) or [("1", "1", str(error).splitlines()[0])]
+            problems = _PROBLEM.findall(str(error))
+            if not problems:
+                deep = "recursion limit" in str(error)
+                raise root.error(at, "it nests more than 32 deep; split it" if deep else str(error)) from None
             for _, column, problem in problems:
                 if not _MIXED_COMPARISON.match(problem):
                     problem = problem.replace("(in container '')", f"(the variables are {', '.join(variables)})")
                     raise root.error(at, f"{problem}, at character {column}") from None
         self._program = environment.compile(text, disable_check=True)
-        self._text = text
+        self.reads = {name for name in variables if name in text}
 
     def holds(self, facts: Facts) -> bool | None:
         """`None` where it can't be evaluated."""
-        if facts.unreadable and any(name in self._text for name in facts.unreadable):
+        if facts.unreadable and self.reads.intersection(facts.unreadable):
             return None
         try:
             value = self._program.eval(facts.activation).value()

@@ -24,6 +24,7 @@ from spendgate.harness.tracing import interruption
 from spendgate.harness.values import RunResult, RunStatus, as_data, as_json
 
 CLEAN_UP_S = 0.05  # How long cancelled work may take to let go, before the run ends without it.
+LAST_HOOKS_S = 0.5
 
 Ending = tuple[RunStatus, Any, SpendgateError | None]
 CANCELLED: Ending = (RunStatus.CANCELLED, None, None)
@@ -162,6 +163,17 @@ def pause(ctx: RunContext) -> Ending:
 
 
 async def fire_last_hooks(ctx: RunContext, ending: Ending) -> Ending:
+    """They fire even after the deadline, but can't keep the caller waiting for long."""
+    time_left = ctx.run.time_left() if ctx.app.chains["run.end"] or ctx.app.chains["run.error"] else None
+    if time_left is None:
+        return await _fire_last_hooks(ctx, ending)
+    try:
+        return await asyncio.wait_for(_fire_last_hooks(ctx, ending), max(time_left, LAST_HOOKS_S))
+    except TimeoutError:
+        return (RunStatus.FAILED, None, ctx.expired()) if ending[0] is RunStatus.COMPLETED else ending
+
+
+async def _fire_last_hooks(ctx: RunContext, ending: Ending) -> Ending:
     status, output, error = ending
     info, progress = error.to_info() if error else None, ctx.progress
     if info and status is RunStatus.FAILED:

@@ -17,6 +17,8 @@ class Prompt:
         """`fields` are those of the input's type, or `None` where only a run can tell."""
         self._file = file
         self._text = read_text(file)
+        if not self._text.strip():
+            raise SpecError(f"{file} is empty; write the prompt, or leave `prompt` out of the task")
         placeholders = list(self._placeholders())
         for line, name in placeholders:
             if not name.isidentifier() or (fields is not None and name != "input" and name not in fields):

@@ -1,14 +1,12 @@
 """Where runs are kept between a pause and its answer: in memory, or in SQLite for other processes."""
 
-import fcntl
-import hashlib
 import json
 import os
 import sqlite3
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +15,7 @@ import msgspec
 
 from spendgate.budgets.limits import NOTHING, Amount, Limits
 from spendgate.errors import ErrorInfo, StoreError
+from spendgate.harness.claims import Claims, FileClaims, claims_beside
 from spendgate.harness.values import ApprovalRequest, Decision, Principal, RunResult, RunStatus, Usage
 
 RECENT_RESULTS = 1000
@@ -95,7 +94,7 @@ class MemoryRuns:
     def __init__(self) -> None:
         self._runs: dict[str, Saved] = {}
         self._keys: dict[str, str] = {}
-        self._claims: set[str] = set()
+        self._claims = Claims()
         self._recent: deque[str] = deque()
         self._lock = threading.Lock()
 
@@ -111,13 +110,10 @@ class MemoryRuns:
         return first
 
     def claim(self, run_id: str) -> bool:
-        with self._lock:
-            free = run_id not in self._claims
-            self._claims.add(run_id)
-        return free
+        return self._claims.take(run_id)
 
     def release(self, run_id: str) -> None:
-        self._claims.discard(run_id)
+        self._claims.release(run_id)
 
     def save(self, saved: Saved, *, keep: bool = True) -> None:
         self._runs[saved.result.run_id] = saved
@@ -137,41 +133,30 @@ class SqliteRuns:
     def __init__(self, path: Path, harness: str) -> None:
         self.path = path
         self._harness = harness
-        self._claims: dict[str, int] = {}
-        self._ready = False
+        self._connections: dict[int, sqlite3.Connection] = {}
+        self._lock = threading.Lock()
 
     def first_with(self, key: str) -> str | None:
         return self._select("SELECT id FROM runs WHERE harness = ? AND key = ?", key)
 
     def create(self, saved: Saved, key: str | None) -> str:
         row = self._harness, saved.result.run_id, key, _as_text(saved)
-        with self._connect() as database:
+        with self._connect(synced=key is not None) as database:
             database.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?)", row)
         return (key and self.first_with(key)) or saved.result.run_id
 
     def claim(self, run_id: str) -> bool:
-        path = self._claim_file(run_id)
         with self._failing_clearly():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), path.stat()):  # Else its last holder has just removed it.
-                self._claims[run_id] = descriptor
-                return True
-        except OSError:
-            pass
-        os.close(descriptor)
-        return False
+            return self._claims.take(run_id)
 
     def release(self, run_id: str) -> None:
-        descriptor = self._claims.pop(run_id)
-        self._claim_file(run_id).unlink(missing_ok=True)
-        os.close(descriptor)
+        self._claims.release(run_id)
 
     def save(self, saved: Saved, *, keep: bool = True) -> None:
-        with self._connect() as database:
+        with self._connect(synced=keep) as database:
             database.execute("UPDATE runs SET saved = ? WHERE id = ?", (_as_text(saved), saved.result.run_id))
+            if saved.progress is None and any(event.source == "harness.approvals" for event in saved.result.trace):
+                database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # Or the conversation would live on in the log.
 
     def load(self, run_id: str) -> Saved | None:
         text = self._select("SELECT saved FROM runs WHERE harness = ? AND id = ?", run_id)
@@ -184,27 +169,30 @@ class SqliteRuns:
             row = database.execute(query, (self._harness, value)).fetchone()
         return row[0] if row else None
 
-    def _claim_file(self, run_id: str) -> Path:
-        return Path(f"{self.path}-claims", hashlib.sha256(run_id.encode()).hexdigest()[:32])
+    @property
+    def _claims(self) -> FileClaims:
+        return claims_beside(self.path)
 
     @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        """A connection for each use, so that none is shared by threads or carried across a fork."""
-        with self._failing_clearly():
-            if not self.path.exists():
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self.path.touch(0o600)  # A waiting run's conversation is in it.
-                self._ready = False
-            with closing(sqlite3.connect(self.path, timeout=10)) as database, database:
-                database.execute("PRAGMA secure_delete = ON")
-                if not self._ready:
-                    self._prepare(database)
-                yield database
+    def _connect(self, *, synced: bool = False) -> Iterator[sqlite3.Connection]:
+        """What is not `synced` outlives the process, though perhaps not a power cut."""
+        with self._lock, self._failing_clearly():
+            if (database := self._connections.get(os.getpid())) is None:  # A fork must not use its parent's.
+                database = self._connections[os.getpid()] = self._open()
+            database.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            yield database
 
-    def _prepare(self, database: sqlite3.Connection) -> None:
+    def _open(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.path.exists():
+            self.path.touch(0o600)  # A waiting run's conversation is in it.
+        database = sqlite3.connect(self.path, timeout=10, isolation_level=None, check_same_thread=False)
         if database.execute("PRAGMA user_version").fetchone()[0] > SCHEMA_VERSION:
             raise StoreError(f"{self.path} was written by a newer spendgate; upgrade this one")
+        with suppress(sqlite3.OperationalError):  # Another process is setting the same mode.
+            database.execute("PRAGMA journal_mode = WAL")
         database.executescript(f"""
+            PRAGMA secure_delete = ON;
             BEGIN IMMEDIATE;
             CREATE TABLE IF NOT EXISTS runs (
                 harness TEXT NOT NULL, id TEXT PRIMARY KEY, key TEXT, saved TEXT NOT NULL, UNIQUE (harness, key)
@@ -212,7 +200,7 @@ class SqliteRuns:
             PRAGMA user_version = {SCHEMA_VERSION};
             COMMIT;
         """)
-        self._ready = True
+        return database
 
     @contextmanager
     def _failing_clearly(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, MutableSequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 from spendgate.budgets.limits import Limits
 from spendgate.budgets.money import to_usd
@@ -77,9 +77,22 @@ class Traced:
         self._timed = run.chain
         self.trace: MutableSequence[TraceEvent] = []
 
-    def log(self, kind: Any, source: str, hook: str | None, *more: Any) -> None:
-        """Add an event. `more` is the fields of `TraceEvent` from `outcome` on."""
-        self.trace.append(TraceEvent(len(self.trace), self.clock.now(), kind, source, hook, *more))
+    def log(
+        self,
+        kind: Literal["hook", "outcome", "failure", "note"],
+        source: str,
+        hook: str | None,
+        outcome: str | None = None,
+        reason: str | None = None,
+        code: str | None = None,
+        details: dict[str, Any] | None = None,
+        band: str | None = None,
+        modified: bool = False,
+    ) -> None:
+        trace, at = self.trace, self.clock.now()
+        trace.append(
+            TraceEvent(len(trace), at, kind, source, hook, outcome, reason, code, details or {}, band, modified)
+        )
 
     def check_deadline(self) -> None:
         for scope in self._timed:
@@ -101,9 +114,10 @@ class Traced:
             answer, failure = await installed.ask(event, self.envelope)
             modified = isinstance(answer, Continue) and answer.modified is not None
             told = failure or answer
-            kind, outcome = "failure" if failure else "outcome", _OUTCOMES[type(answer)]
+            outcome = _OUTCOMES[type(answer)]
             reason, code = getattr(told, "reason", None), getattr(told, "code", None)
-            self.log(kind, installed.source, hook, outcome, reason, code, {}, installed.band, modified)
+            source, band = installed.source, installed.band
+            self.log("failure" if failure else "outcome", source, hook, outcome, reason, code, None, band, modified)
             if isinstance(answer, Continue):
                 event = answer.modified if modified else event
                 continue
@@ -115,7 +129,7 @@ class Traced:
         if len(objections) > 1:
             objections.sort(key=lambda answer: -STRENGTH[type(answer)])
         outcome = _OUTCOMES[type(objections[0] if objections else CONTINUE)]
-        self.log("hook", "harness", hook, outcome, None, None, {}, None, event is not original)
+        self.log("hook", "harness", hook, outcome, modified=event is not original)
         return event, objections
 
     async def insist(self, hook: str, event: Any) -> Any:

@@ -67,14 +67,18 @@ class AnthropicMessages(HttpBackend):
         return {name: value for name, value in body.items() if value or value == 0}
 
     def _response(self, reply: Json) -> ModelResponse:
-        blocks, reason = reply["content"], reply.get("stop_reason")
-        return ModelResponse(
-            reply.get("model"),
-            "".join(block["text"] for block in blocks if block["type"] == "text"),
-            tuple(ToolCall(str(b["id"]), str(b["name"]), b["input"]) for b in blocks if b["type"] == "tool_use"),
-            finish_reason=_FINISH_REASONS.get(str(reason), reason),
-            thinking=tuple(block for block in blocks if block["type"] in ("thinking", "redacted_thinking")),
-        )
+        return read_reply(reply)
+
+
+def read_reply(reply: Json) -> ModelResponse:
+    blocks, reason = reply["content"], reply.get("stop_reason")
+    return ModelResponse(
+        reply.get("model"),
+        "".join(block["text"] for block in blocks if block["type"] == "text"),
+        tuple(ToolCall(str(b["id"]), str(b["name"]), b["input"]) for b in blocks if b["type"] == "tool_use"),
+        finish_reason=_FINISH_REASONS.get(str(reason), reason),
+        thinking=tuple(block for block in blocks if block["type"] in ("thinking", "redacted_thinking")),
+    )
 
 
 def _turns(messages: tuple[Message, ...]) -> list[Json]:

@@ -5,26 +5,28 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cache
 from ssl import SSLContext
 from typing import Any, ClassVar
 
 import httpx2
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from spendgate.calls.exchange import Exchange
 from spendgate.calls.scope import Scope
 from spendgate.errors import ProviderError
 from spendgate.harness.clients.transport import AsyncMeteredClient, Binding
 from spendgate.harness.providers.base import Answered, Caller, OnHold
+from spendgate.harness.providers.pool import ClientPool
 from spendgate.harness.spec.schema import Duration, Strict
 from spendgate.harness.values import ModelRequest, ModelResponse
 from spendgate.metering.interface import Api, ModelCall, Request
 from spendgate.metering.meter import Meter
 
 COST_HEADER = "x-litellm-response-cost"
+BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _ERROR_CODE = re.compile(rb'"(?:code|type)": ?"((?!error")[a-z_]{1,60})"')
 _LONGEST_BACKOFF_S = 8
 
@@ -33,12 +35,19 @@ Json = dict[str, Any]
 
 class HttpSettings(Strict):
     base_url: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$")
-    api_key_env: str = Field("", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: str = ""
     timeout: Duration = timedelta(seconds=60)
     max_retries: int = Field(0, ge=0, le=100)
     cost_header: str | None = COST_HEADER
     default_headers: dict[str, str] = Field(default={})
     hold_stream: bool = False  # No reply is shown before it is whole, so both values mean the same.
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str) -> str:
+        if not name.isidentifier():  # It may be the key itself, which no message should repeat.
+            raise ValueError("it must be the name of the variable that holds the key, such as OPENAI_API_KEY")
+        return name
 
 
 class _Transient(ProviderError):
@@ -75,7 +84,8 @@ class HttpBackend(ABC):
     def __init__(self, settings: HttpSettings, meter: Meter) -> None:
         self._http_settings = settings
         self._meter = meter
-        self._clients: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[None, None]]] = {}
+        self._pool = ClientPool(self._new_client)
+        _trust()  # At load, so that no run's deadline pays for reading the certificates.
 
     @abstractmethod
     def _credentials(self, key: str) -> dict[str, str]: ...
@@ -85,7 +95,7 @@ class HttpBackend(ABC):
 
     @abstractmethod
     def _response(self, reply: Json) -> ModelResponse:
-        """May raise whatever a reply of the wrong shape leads to."""
+        """Raises one of `BAD_SHAPE` for anything else than a reply."""
 
     @property
     def _base_url(self) -> str:
@@ -128,9 +138,9 @@ class HttpBackend(ABC):
         binding = _OneCall(self.API, self._base_url, lambda: scope, self._meter)
         binding.exchange = exchange = _TaskExchange(scope, self._open(body), self._base_url, True, None)
         exchange.on_hold = on_hold
-        client = AsyncMeteredClient(await self._client(), binding)
         try:
-            reply = await client.post(self._base_url + self.PATH, headers=headers)
+            async with self._pool.borrow() as client:
+                reply = await AsyncMeteredClient(client, binding).post(self._base_url + self.PATH, headers=headers)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             host = self._base_url.partition("://")[2].partition("/")[0].rpartition("@")[2]
             raise _Transient(f"{self.NAME} got no answer from {host}: {type(error).__name__}") from None
@@ -141,7 +151,7 @@ class HttpBackend(ABC):
             raise kind(f"{self.NAME} answered HTTP {status}" + (f" ({codes})" if codes else ""), {"status": status})
         try:
             response = self._response(json.loads(content))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except BAD_SHAPE:
             raise ProviderError(f"{self.NAME} answered with something that is not a reply; check base_url") from None
         assert entry
         return Answered(response, entry)
@@ -153,25 +163,9 @@ class HttpBackend(ABC):
         if cost:
             reply.headers[COST_HEADER] = cost
 
-    async def _client(self) -> httpx2.AsyncClient:
-        """Connections belong to one event loop, so each loop has its own client."""
-        loop = asyncio.get_running_loop()
-        if loop not in self._clients:
-            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-            timeout_s, hooks = self._http_settings.timeout.total_seconds(), {"response": [self._name_cost]}
-            client = httpx2.AsyncClient(verify=_trust(), timeout=timeout_s, limits=limits, event_hooks=hooks)
-            self._clients[loop] = client, _closes(client, self._clients, loop)
-            await anext(self._clients[loop][1])
-        return self._clients[loop][0]
-
-
-async def _closes(client: httpx2.AsyncClient, clients: dict[Any, Any], loop: object) -> AsyncGenerator[None, None]:
-    """A loop closes its async generators as it shuts down, which is the only notice that it gives."""
-    try:
-        yield
-    finally:
-        del clients[loop]
-        await client.aclose()
+    def _new_client(self) -> httpx2.AsyncClient:
+        timeout_s = self._http_settings.timeout.total_seconds()
+        return httpx2.AsyncClient(verify=_trust(), timeout=timeout_s, event_hooks={"response": [self._name_cost]})
 
 
 @cache

@@ -50,17 +50,22 @@ class OpenAIChat(HttpBackend):
         return body
 
     def _response(self, reply: Json) -> ModelResponse:
-        choice = reply["choices"][0]
-        message, finish_reason = choice["message"], choice.get("finish_reason")
-        text = msgspec.convert(message.get("content") or "", str)
-        calls = tuple(
-            ToolCall(str(call["id"]), str(call["function"]["name"]), _arguments(call["function"].get("arguments")))
-            for call in message.get("tool_calls") or ()
-        )
-        empty = self._settings.block_empty_answers and not text.strip() and not calls
-        if message.get("refusal") or finish_reason == "content_filter" or empty:
-            finish_reason = "refusal"
-        return ModelResponse(reply.get("model"), text, calls, finish_reason=finish_reason)
+        response = read_reply(reply)
+        empty = self._settings.block_empty_answers and not response.text.strip() and not response.tool_calls
+        return response.replace(finish_reason="refusal") if empty and response.finish_reason != "length" else response
+
+
+def read_reply(reply: Json) -> ModelResponse:
+    choice = reply["choices"][0]
+    message, finish_reason = choice["message"], choice.get("finish_reason")
+    calls = tuple(
+        ToolCall(str(call["id"]), str(call["function"]["name"]), _arguments(call["function"].get("arguments")))
+        for call in message.get("tool_calls") or ()
+    )
+    if message.get("refusal") or finish_reason == "content_filter":
+        finish_reason = "refusal"
+    text = msgspec.convert(message.get("content") or "", str)
+    return ModelResponse(reply.get("model"), text, calls, finish_reason=finish_reason)
 
 
 def _message(message: Message) -> Json:

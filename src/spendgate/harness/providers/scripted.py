@@ -116,14 +116,14 @@ class Scripted:
         if cut:
             text = text[: hold.limit * CHARACTERS_PER_TOKEN]
             return Answered(ModelResponse(quote.model, text, finish_reason="length"), entry)
-        calls = tuple(
-            ToolCall(call.id or f"call_{next(self._call_numbers)}", call.name, as_data(call.arguments))
-            for call in reply.tool_calls
-        )
+        calls = tuple(map(self._tool_call, reply.tool_calls))
         output = None if reply.output is None else as_data(reply.output)  # A copy, which the caller may change.
         cost_usd = None if reply.cost_usd is None else float(reply.cost_usd)
         finish_reason = reply.finish_reason or ("tool_calls" if calls else "stop")
         return Answered(ModelResponse(quote.model, text, calls, output, usage, cost_usd, finish_reason), entry)
+
+    def _tool_call(self, call: _ToolCall) -> ToolCall:
+        return ToolCall(call.id or f"call_{next(self._call_numbers)}", call.name, as_data(call.arguments))
 
     def _take(self, last: Message) -> tuple[int, _Reply]:
         settings, uses = self._settings, self._uses

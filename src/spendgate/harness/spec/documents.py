@@ -13,13 +13,14 @@ from spendgate.errors import SpecError
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 48
-MAX_VALUES = 100_000  # With every alias written out.
+MAX_VALUES = 20_000  # With every alias written out.
 
 _WORDS = {"": None, "~": None} | {
     spelling: value
     for word, value in (("null", None), ("true", True), ("false", False))
     for spelling in (word, word.title(), word.upper())
 }
+_ODD_SPACES = (("\t", "tab"), ("\xa0", "non-breaking space"))
 _INTEGER = re.compile(r"[-+]?[0-9]{1,400}")
 _PREFIXED = re.compile(r"0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -118,12 +119,15 @@ def read_text(file: Path) -> str:
 
 def read_yaml(layer: Layer) -> Node:
     """Read a file that holds one mapping. An empty file is an empty one."""
+    text = read_text(layer.file)
     try:
-        stream = YAML(typ="safe", pure=True).parse(read_text(layer.file))
-        documents = _Builder(layer, stream).documents()
+        documents = _Builder(layer, YAML(typ="safe", pure=True).parse(text)).documents()
     except MarkedYAMLError as error:
         mark = error.problem_mark
-        raise SpecError(f"{layer.file}:{mark.line + 1}:{mark.column + 1} is not valid YAML: {error.problem}") from None
+        nearby = "".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+        hint = next((f"; replace the {name} with plain spaces" for odd, name in _ODD_SPACES if odd in nearby), "")
+        where = f"{layer.file}:{mark.line + 1}:{mark.column + 1}"
+        raise SpecError(f"{where} is not valid YAML: {error.problem}{hint}") from None
     except (YAMLError, AssertionError, ValueError) as error:  # The last two: a bad %YAML line, a bad \U escape.
         raise SpecError(f"{layer.file} is not valid YAML: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
@@ -168,7 +172,9 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise self._error(event, f"nesting is deeper than {MAX_DEPTH} levels; flatten it")
         if self._values > MAX_VALUES:
-            raise self._error(event, f"the file expands to more than {MAX_VALUES:,} values; use fewer aliases")
+            raise self._error(
+                event, f"the file expands to more than {MAX_VALUES:,} values; use fewer, or fewer aliases"
+            )
 
     def _value(self, event: Any, depth: int) -> Any:
         if event.tag not in (None, "tag:yaml.org,2002:str"):

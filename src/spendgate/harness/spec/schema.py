@@ -34,7 +34,11 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_section(cls, value: object) -> object:
-        return {} if value is None else value  # What is left when every line of a section is commented out.
+        """Null is what is left of a section or list whose every line is commented out."""
+        if not isinstance(value, dict):
+            return {} if value is None else value
+        collections = {name for name, field in cls.model_fields.items() if field.default in ([], {})}
+        return {key: item for key, item in value.items() if item is not None or key not in collections}
 
 
 class Open(Strict):
