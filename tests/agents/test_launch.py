@@ -1,0 +1,138 @@
+"""What holds for every child, whichever agent it is."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from spendgate.errors import UsageError
+from tests.agents.stand_ins import GATEWAY, KEY, TOKEN, script, write
+from tests.conftest import BIN
+
+
+def test_only_a_provider_with_a_key_gets_a_token_and_the_others_get_it_in_their_address(launching):
+    with launching("true", OPENAI_API_KEY=KEY) as child:
+        env = child.environ
+
+    assert (env["OPENAI_API_KEY"], env["OPENAI_BASE_URL"]) == (TOKEN, f"{GATEWAY}/openai/v1")
+    assert env["ANTHROPIC_BASE_URL"] == env["ANTHROPIC_API_BASE"] == f"{GATEWAY}/t/{TOKEN}/anthropic"
+    assert [name for name in env if name.endswith(("_API_KEY", "_TOKEN"))] == ["OPENAI_API_KEY"]
+
+
+def test_a_copy_of_a_key_under_another_name_is_replaced_too(launching):
+    with launching("true", OPENAI_API_KEY=KEY, MY_HEADER=f"Bearer {KEY}") as child:
+        assert child.environ["MY_HEADER"] == f"Bearer {TOKEN}"
+
+
+def test_a_placeholder_key_is_not_replaced_inside_other_variables(launching):
+    with launching("true", OPENAI_API_KEY="lm-studio", MODELS="/opt/lm-studio/models") as child:
+        assert child.environ["MODELS"] == "/opt/lm-studio/models"
+
+
+def test_keys_and_switches_that_lead_around_the_cap_are_withheld_in_one_line(launching):
+    around = {"GROQ_API_KEY": KEY, "AZURE_OPENAI_API_KEY": KEY, "CLAUDE_CODE_USE_BEDROCK": "1"}
+    with launching("true", AWS_SECRET_ACCESS_KEY="cloud", GOOGLE_GENAI_USE_VERTEXAI="false", **around) as child:
+        (note,) = child.notes
+
+    assert not around.keys() & child.environ.keys()
+    assert child.environ["AWS_SECRET_ACCESS_KEY"] == "cloud"
+    assert all(name in note for name in around)
+    assert KEY not in note and "VERTEXAI" not in note and "\n" not in note
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("", "127.0.0.1"), (".corp", ".corp,127.0.0.1"), ("*", "*")])
+def test_the_gateway_is_not_reached_through_a_proxy(launching, theirs, ours):
+    with launching("true", NO_PROXY=theirs) as child:
+        assert child.environ["NO_PROXY"] == child.environ["no_proxy"] == ours
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode", "aider", "mini"])
+def test_arguments_reach_an_agent_as_they_are(start, name):
+    arguments = ["two words", "", "$HOME", "it's", "{token}", "--", "-é"]
+
+    assert start(*script(name, *arguments), ANTHROPIC_API_KEY=KEY).arguments == arguments
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+@pytest.mark.parametrize("keys", [{}, {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}])
+def test_the_token_is_on_no_command_line(start, name, keys):
+    assert TOKEN not in " ".join(start(name, "--ignore-user-config", **keys).arguments)
+
+
+def test_an_agent_that_is_not_installed_is_not_found(launching, programs):
+    (programs / "codex").unlink()
+    with launching("sh", "-c", "command -v codex", PATH=f"{programs}:/bin") as child:
+        assert subprocess.run(child.argv, env=child.environ).returncode != 0
+
+
+def test_a_users_wrapper_that_looks_for_the_agent_on_path_does_not_loop(start, programs, tmp_path):
+    search = 'IFS=:; for d in $PATH; do [ "$d/gemini" != "$0" ] && [ -x "$d/gemini" ] && exec "$d/gemini" wrapped; done'
+    write(tmp_path / "mine" / "gemini", f"#!/bin/sh\n{search}\n").chmod(0o755)
+
+    assert start("gemini", PATH=f"{tmp_path}/mine:{programs}:/bin").arguments == ["wrapped"]
+
+
+def test_an_agent_behind_a_shim_dies_of_a_broken_pipe_as_usual(launching, programs):
+    (programs / "gemini").write_text("#!/bin/sh\nkill -s PIPE $$\n")
+    with launching("sh", "-c", "exec gemini") as child:
+        assert subprocess.run(child.argv, env=child.environ).returncode == -signal.SIGPIPE
+
+
+def test_a_run_inside_a_run_gives_agents_its_own_token(launching, start):
+    with launching("true", ANTHROPIC_API_KEY=KEY, token="sg-token-of-the-outer-run") as outer:
+        inner = start(*script("claude"), **outer.environ)
+
+    assert inner.env["ANTHROPIC_AUTH_TOKEN"] == TOKEN
+    assert inner.env["PYTHONPATH"] == outer.environ["PYTHONPATH"]
+
+
+def files_with(text, folder):
+    return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def test_files_with_the_token_are_private_and_end_with_the_run(launching, home):
+    umask = os.umask(0)
+    try:
+        with launching("claude", OPENAI_API_KEY=KEY):
+            paths = files_with(TOKEN, home)
+            assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600}
+            assert {stat.S_IMODE(path.parent.stat().st_mode) for path in paths} == {0o700}
+            assert not files_with(KEY, home)
+    finally:
+        os.umask(umask)
+
+    assert not [path for path in home.rglob("*") if path.is_file() or path.is_symlink()]
+
+
+def test_they_end_with_a_killed_run_too_and_a_live_run_keeps_its_own(launching, home):
+    with launching("true") as live:
+        command = [BIN / "spendgate", "run", "--max-usd", "1", "--", "sh", "-c", "echo $OPENAI_API_KEY; sleep 60"]
+        with subprocess.Popen(command, env={**os.environ, "OPENAI_API_KEY": KEY}, stdout=subprocess.PIPE) as run:
+            token = run.stdout.readline().decode().strip()
+            theirs = files_with(token, home)
+            run.kill()
+        deadline = time.monotonic() + 60
+        while any(path.exists() for path in theirs) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+        assert theirs and not any(path.exists() for path in theirs)
+        assert Path(live.environ["SPENDGATE_LAUNCH"]).is_dir()
+
+
+def test_a_state_folder_that_cannot_be_written_is_named_with_the_remedy(launching, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(write(tmp_path / "a-file", "")))
+    with pytest.raises(UsageError, match=r"a-file.*set XDG_STATE_HOME"), launching("true"):
+        pass
+
+
+def test_a_python_program_still_loads_the_users_own_sitecustomize(launching, tmp_path):
+    write(tmp_path / "mine" / "sitecustomize.py", "print('mine')")
+    with launching(sys.executable, "-c", "print('program')", PYTHONPATH=str(tmp_path / "mine")) as child:
+        result = subprocess.run(child.argv, env=child.environ, capture_output=True, text=True)
+
+    assert (result.stdout, result.stderr) == ("mine\nprogram\n", "")
