@@ -125,7 +125,8 @@ def _watch(ticket: Ticket) -> Iterator[float]:
     while ticket.queued:
         time_left = scope.time_left()
         patience_s = POLL_S if gate.queue[:1] == [ticket] else 0.5
-        if (patience_s == POLL_S and scope.shared and time.monotonic() >= next_poll) or scope.obstacle():
+        poll_due = patience_s == POLL_S and time.monotonic() >= next_poll
+        if (poll_due and any(each.scope.shared for each in gate.queue)) or scope.obstacle():
             gate.stale, next_poll = True, time.monotonic() + POLL_S
         yield patience_s if time_left is None else max(0.001, min(patience_s, time_left))
 

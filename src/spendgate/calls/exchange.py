@@ -106,7 +106,7 @@ class Exchange:
     def _use_tools(self, count: int) -> None:
         assert self.hold
         try:
-            if self.hold.shares_tool_cap:
+            if self.hold.holds_tool_calls:
                 charge_tools(self.scope, count, label=self.call.label)
             else:
                 self.hold.use_tools(count)

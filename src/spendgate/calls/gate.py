@@ -196,8 +196,10 @@ class Gate:
                 return refusals.against_policy(check.scope.name, objection, step)
 
         posting = self._posting(ticket, verdict, named, step, now)
-        shares_tool_cap = any(budget.balance.caps[3] is not None for budget in named)
-        hold = Hold(scope, [*chain, *pinned], balances, verdict.limit, posting, shares_tool_cap)
+        holds_tool_calls = any(budget.balance.caps[3] is not None for budget in named) or any(
+            each.journal_id and (each.caps[3] is not None or each.policy) for each in chain
+        )
+        hold = Hold(scope, [*chain, *pinned], balances, verdict.limit, posting, holds_tool_calls)
         for budget in named:
             balance = budget.balance._replace(held=budget.balance.held.plus(hold.amount))
             shared[balance.name] = budget._replace(balance=balance)

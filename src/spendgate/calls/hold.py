@@ -40,7 +40,7 @@ class Hold:
         balances: Sequence[Balance],
         limit: int,
         posting: Posting,
-        shares_tool_cap: bool,
+        holds_tool_calls: bool,
     ) -> None:
         self.scope = scope
         self.limit = limit
@@ -51,7 +51,7 @@ class Hold:
         self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
         self.caps_dollars = any(balance.caps[0] is not None for balance in balances)
         self.caps_tokens = any(balance.caps[1] is not None for balance in balances)
-        self.shares_tool_cap = shares_tool_cap  # Then only the store can say whether a tool call fits.
+        self.holds_tool_calls = holds_tool_calls  # Then each tool call needs a durable hold of its own.
         self._accounts = accounts
         self._tool_calls = 0
         for account in accounts:
