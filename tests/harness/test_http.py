@@ -77,6 +77,13 @@ async def test_a_stalled_reply_fails_at_the_deadline_and_is_still_charged(load, 
     assert 0 < upstream.bill <= result.cost_usd <= 0.02
 
 
+async def test_a_reply_cut_at_the_limit_that_we_gave_an_unlisted_model_is_no_answer(load, upstream):
+    upstream.reply = Reply(tokens=100_000)
+    result = await load("provider: openai.chat, default: private-model", "max_tokens: 90000").run("t", "go")
+    assert stop(result)[:2] == ("blocked", "budget_exceeded")
+    assert "cut at 16384 tokens" in result.error.message
+
+
 async def test_missing_usage_is_charged_its_hold(load, upstream):
     upstream.reply = Reply(text="hi", no_usage=True)
     result = await load().run("t", "go")

@@ -113,11 +113,12 @@ def lowering_cause(hold: Hold, demand: Demand) -> BudgetExceeded:
         verdict = decide([each.balance for each in hold.scope.chain], one_more, may_wait=False, alone=True)
     if isinstance(verdict, Refused):
         return refusals.exhausted(verdict, hold.worst.step)
-    return cut_short("max_usd" if hold.caps_dollars else "max_tokens", hold.worst)
+    return cut_short(hold.caps_dollars, hold.worst.step, hold.limit)
 
 
-def cut_short(limit: str, entry: Entry) -> BudgetExceeded:
-    message = f"budget exhausted at step {entry.step}: the reply was cut at {entry.lowered_to} tokens to fit {limit}"
+def cut_short(caps_dollars: bool, step: int, tokens: int | None) -> BudgetExceeded:
+    limit = "max_usd" if caps_dollars else "max_tokens"
+    message = f"budget exhausted at step {step}: the reply was cut at {tokens} tokens to keep within {limit}"
     return BudgetExceeded(message, {"limit": limit})
 
 

@@ -49,6 +49,7 @@ from spendgate.harness.values import (
     ToolResult,
     as_data,
 )
+from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS
 
 _NOTHING_YET = object()
 
@@ -87,7 +88,7 @@ class RunContext(Traced):
             if entry.model_calls:
                 self._note_usage(entry, None)
             if entry.cut:
-                self.cut = accounts.cut_short("max_tokens" if self.run.caps[0] is None else "max_usd", entry)
+                self.cut = accounts.cut_short(self.run.caps[0] is not None, entry.step, entry.lowered_to)
 
         return accounts.Watched(self.scope, note)
 
@@ -121,8 +122,11 @@ class RunContext(Traced):
             self.log("note", BUDGET, "model.before", "continue", "worst case held", None, held)
             if not has_middleware:
                 self.log("hook", "harness", "model.before", "continue")
+            causes.clear()  # Of an earlier try.
             if hold.worst.lowered_to is not None:
                 causes.append(accounts.lowering_cause(hold, demand))
+            elif request.max_tokens is None and self._is_our_own_limit(hold):
+                causes.append(accounts.cut_short(hold.caps_dollars, hold.worst.step, hold.limit))
 
         try:
             response, entry = await backend.complete(request, self, on_hold)
@@ -130,13 +134,18 @@ class RunContext(Traced):
             raise self.stop(error, "model.before") from None
         response = self._note_usage(entry, response)
         event, objections = await self.fire("model.after", ModelResponseEvent(request, response))
-        if entry.cut or (entry.lowered_to is not None and response.finish_reason == "length"):
+        if causes and (entry.cut or response.finish_reason == "length"):
             self.cut = causes[-1]
         if refusal := accounts.overrun(self.run) or self.cut:
             raise self.stop(refusal, "model.after")
         if response.finish_reason in ("refusal", "content_filter"):
             raise ModelRefusal("the model declined to answer", {"hook": "model.after", "code": "model_refusal"})
         return event.response, objections
+
+    def _is_our_own_limit(self, hold: Hold) -> bool:
+        """For a model whose longest reply is unknown, the gate writes a limit into a request that has none."""
+        model = hold.worst.lines[0].model
+        return hold.enforced_limit == UNLISTED_OUTPUT_TOKENS and self.app.meter.prices.max_output(model) is None
 
     def _resolve(self, request: ModelRequest) -> ModelRequest:
         models = self.app.spec.models

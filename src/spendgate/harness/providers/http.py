@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from ssl import SSLContext
 from typing import Any, ClassVar
 
@@ -84,7 +84,7 @@ class HttpBackend(ABC):
     def __init__(self, settings: HttpSettings, meter: Meter) -> None:
         self._http_settings = settings
         self._meter = meter
-        self._pool = ClientPool(self._new_client)
+        self._pool = ClientPool(partial(_new_client, settings))
         _trust()  # At load, so that no run's deadline pays for reading the certificates.
 
     @abstractmethod
@@ -156,16 +156,17 @@ class HttpBackend(ABC):
         assert entry
         return Answered(response, entry)
 
-    async def _name_cost(self, reply: httpx2.Response) -> None:
+
+def _new_client(settings: HttpSettings) -> httpx2.AsyncClient:
+    async def name_cost(reply: httpx2.Response) -> None:
         """Put the reported cost under the one header that metering reads."""
-        cost = reply.headers.get(self._http_settings.cost_header or "")
+        cost = reply.headers.get(settings.cost_header or "")
         reply.headers.pop(COST_HEADER, None)
         if cost:
             reply.headers[COST_HEADER] = cost
 
-    def _new_client(self) -> httpx2.AsyncClient:
-        timeout_s = self._http_settings.timeout.total_seconds()
-        return httpx2.AsyncClient(verify=_trust(), timeout=timeout_s, event_hooks={"response": [self._name_cost]})
+    timeout_s = settings.timeout.total_seconds()
+    return httpx2.AsyncClient(verify=_trust(), timeout=timeout_s, event_hooks={"response": [name_cost]})
 
 
 @cache

@@ -9,19 +9,20 @@ import httpx2
 MAX_IDLE = 100
 
 
+Idle = list[httpx2.AsyncClient]
+
+_open: dict[int, Idle] = {}  # Keeps the sockets from the garbage collector until they have been closed properly.
+
+
 class ClientPool:
     def __init__(self, new_client: Callable[[], httpx2.AsyncClient]) -> None:
         self._new_client = new_client
-        self._idle: dict[asyncio.AbstractEventLoop, list[httpx2.AsyncClient]] = {}  # A connection belongs to one loop.
-        self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
+        # A connection belongs to one event loop.
+        self._by_loop: dict[asyncio.AbstractEventLoop, tuple[Idle, AsyncGenerator[None, None]]] = {}
 
     @asynccontextmanager
     async def borrow(self) -> AsyncIterator[httpx2.AsyncClient]:
-        loop = asyncio.get_running_loop()
-        if loop not in self._idle:
-            self._idle[loop], self._closers[loop] = [], self._close_with(loop)
-            await anext(self._closers[loop])
-        idle = self._idle[loop]
+        idle = await self._idle(asyncio.get_running_loop())
         client = idle.pop() if idle else self._new_client()
         try:
             yield client
@@ -31,11 +32,22 @@ class ClientPool:
             else:
                 await client.aclose()
 
-    async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
-        """A loop closes its async generators as it shuts down, which is the only notice that it gives."""
-        try:
-            yield
-        finally:
-            del self._closers[loop]
-            for client in self._idle.pop(loop):
-                await client.aclose()
+    async def _idle(self, loop: asyncio.AbstractEventLoop) -> Idle:
+        if loop not in self._by_loop:
+            for other in self._by_loop.copy():
+                if other.is_closed():
+                    self._by_loop.pop(other, None)
+            idle: Idle = []
+            self._by_loop[loop] = idle, _closing(idle)
+            await anext(self._by_loop[loop][1])
+        return self._by_loop[loop][0]
+
+
+async def _closing(idle: Idle) -> AsyncGenerator[None, None]:
+    """A loop closes an async generator when it shuts down or the owner is collected, and gives no other notice."""
+    _open[id(idle)] = idle
+    try:
+        yield
+    finally:
+        for client in _open.pop(id(idle)):
+            await client.aclose()
