@@ -1,0 +1,47 @@
+"""What the provider billed against each budget. This side of every comparison owes nothing to spendgate's count."""
+
+from collections import defaultdict
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from spendgate.budgets.limits import Amount
+from tests.simulation.world import Violation
+
+_PERIOD_FORMATS = {None: "", "day": "%F", "week": "%G-W%V", "month": "%Y-%m"}
+
+
+class Bill:
+    """Dollars, tokens and calls are as the provider saw them, and tool calls as the client did."""
+
+    def __init__(self, name, caps, per=None, timezone="UTC"):
+        self.name = name
+        self.caps = caps
+        self.exact = True  # Every call so far ended with its usage, and nothing died.
+        self.freed = 0.0  # When a call on it last ended.
+        self.moments = {}  # One in each period that has a call.
+        self._totals = defaultdict(Amount)
+        self._per, self._zone = per, ZoneInfo(timezone)
+
+    def add(self, amount, at):
+        period = self._period(at)
+        self.moments[period] = at
+        self._totals[period] = total = self._totals[period].plus(amount)
+        for field, cap, billed in zip(Amount._fields, self.caps, total, strict=True):
+            if cap is not None and billed > cap:
+                raise Violation("overspent", f"{self.name} {period} was billed {billed} {field}; its cap is {cap}")
+
+    def compare(self, where, recorded, at=0):
+        billed = self._totals[self._period(at)]
+        if self.caps[3] is None:
+            billed = billed._replace(tool_calls=0)  # No provider bills them, so only a cap makes them matter.
+        compare(f"{self.name} in {where}", recorded, billed, self.exact)
+
+    def _period(self, at):
+        return datetime.fromtimestamp(at // 1, self._zone).strftime(_PERIOD_FORMATS[self._per]) if self._per else ""
+
+
+def compare(what, recorded, billed, exact):
+    if any(ours < theirs for ours, theirs in zip(recorded, billed, strict=True)):
+        raise Violation("under-recorded", f"{what} has {recorded}, and the bill is {billed}")
+    if exact and recorded[:3] != billed[:3]:
+        raise Violation("over-recorded", f"{what} has {recorded} with nothing unknown, and the bill is {billed}")

@@ -1,0 +1,192 @@
+"""One call, driven through a real `Exchange` as a gateway or a client would, with the network's faults."""
+
+import asyncio
+from functools import partial
+
+from spendgate import testing
+from spendgate.budgets.limits import NOTHING, Amount
+from spendgate.calls.exchange import NO_COUNT, open_exchange
+from spendgate.errors import BudgetExceeded, DeadlineExceeded, StoreError
+from tests.simulation.bills import compare
+from tests.simulation.traffic import FAULTS, Conversation, split_anywhere, tool_calls_in
+from tests.simulation.world import Violation
+
+GRACE_S = 0.4  # For a settlement to reach the store, and for a waiter to hear of it.
+
+
+class Call:
+    def __init__(self, budget, conversation):
+        self.budget, self.process, self.conversation = budget, budget.process, conversation
+        self.schedule, self.world = self.process.schedule, self.process.world
+        self.name = f"{budget.name} call {next(self.schedule.numbers)}"
+        self.scope, self.bills = budget.run, budget.bills()
+        self.exchange = None
+        self.billed = NOTHING
+        self.known = True  # Whether spendgate has been shown what the call cost.
+        self.began = self.world.now
+        self._task = None
+        self._hung_up = False
+
+    async def make(self):
+        world = self.world
+        request = self.conversation.next_request()
+        self._task = asyncio.current_task()
+        if self._unlucky():
+            world.loop.call_later(world.moment() + world.moment(), self._hang_up)
+        try:
+            self.exchange = open_exchange(self.scope, self.process.meter, request, alone=world.chance(0.2))
+            body = await self._admit(request)
+            try:
+                await self._send(request, body)
+            finally:
+                self._close()
+        except asyncio.CancelledError:
+            if self.process.dead or not self._hung_up:
+                raise
+            world.note(self.name, "hung up in flight" if self.exchange.hold else "hung up in the queue")
+        except BudgetExceeded as error:
+            world.note(self.name, f"refused: {error.details.get('limit')}", error.message)
+        except DeadlineExceeded:
+            world.note(self.name, "refused: deadline")
+        except StoreError:
+            if not self.process.store_has_failed:
+                raise
+            world.note(self.name, "refused: store error")
+        finally:
+            self._task = None
+
+    def round_ended(self):
+        """The worst moment for a client to leave is between the gate's answer and its hearing of it."""
+        if not self.exchange.ticket.queued and self._unlucky():
+            self.world.loop.call_soon(self._hang_up)
+
+    def _hang_up(self):
+        if self._task:
+            self._hung_up = self._task.cancel()
+
+    def _unlucky(self):
+        return self.world.chance(self.schedule.network_fault_rate)
+
+    async def _admit(self, request):
+        world, exchange, waiters = self.world, self.exchange, self.process.waiters
+        world.note(self.name, f"asks {self.conversation.dialect}", exchange.call.demand)
+        # Those whose bound is as tight as it gets, and whose every budget this call also draws on.
+        ahead = [w for w in waiters if not w.exchange.ticket.may_tighten and w.scope in self.scope.chain]
+        waiters.append(self)
+        try:
+            body = await exchange.admit(partial(self._count, request), self._still_waiting)
+        finally:
+            waiters.remove(self)
+        hold = exchange.hold
+        world.note(self.name, "held, lowered" if hold.worst.lowered_to else "held", hold.amount)
+        if world.now - self.began > 0.1 and not exchange.ticket.may_tighten:
+            world.note(self.name, "had waited")
+        if exchange.ticket.may_wait and (passed := [w.name for w in ahead if w.exchange.ticket.queued]):
+            raise Violation("overtaken", f"{self.name} went ahead of {passed}")
+        if hold.worst.at > self.budget.expires + 1e-3:
+            raise Violation("late", f"{self.name} was admitted after its deadline")
+        self.process.in_flight += 1
+        return body
+
+    async def _count(self, request, path, body):
+        await asyncio.sleep(self.world.moment())
+        self.began = self.world.now
+        if self._unlucky():
+            self.world.note(self.name, "count failed")
+            return self.world.choice((NO_COUNT, (429, b"{}"), (404, b""), (200, b"<html>"), (200, b"{}")))
+        response = self.schedule.provider.handle(self._upstream(request, path, body))
+        self.world.note(self.name, "counted", response.body)
+        return response.status, response.body
+
+    async def _still_waiting(self):
+        world = self.world
+        if world.now - max(self.began, self.process.last_reason_to_wait()) > GRACE_S:
+            raise Violation("starved", f"{self.name} still waits, with no call in flight")
+        freed = max(bill.freed for bill in self.bills)
+        if freed > self.process.last_round and world.now - max(freed, self.began, self.schedule.resumed) > GRACE_S:
+            raise Violation("starved", f"a call ended at {freed:.3f}, and nothing has looked at {self.name} since")
+        if world.wall_time() - max(self.budget.expires, world.epoch + max(self.began, self.schedule.resumed)) > GRACE_S:
+            raise Violation("starved", f"{self.name} still waits, past its deadline")
+
+    def _upstream(self, request, path, body):
+        headers = {"x-api-key": self.schedule.provider.keys[request.api]}
+        return testing.Request("POST", "/v1" * (request.api == "openai") + path, headers, body, request.query)
+
+    async def _send(self, request, body):
+        world, exchange = self.world, self.exchange
+        self.known = False
+        await asyncio.sleep(world.moment())
+        if self._unlucky() and world.chance(0.5):
+            world.note(self.name, "never connected")
+            exchange.never_connected()
+            self.known = True
+            return
+        fault = world.choice(FAULTS) if self._unlucky() or self._unlucky() else None
+        response = self._bill(self._upstream(request, request.path, body), fault)
+        await asyncio.sleep(world.moment())
+        received = await self._read(response)
+        self.known = fault in (None, "rejected")
+        self.conversation.heard(received if fault is None else b"")
+
+    def _bill(self, request, fault):
+        provider = self.schedule.provider
+        provider.reply, provider.calls = self.conversation.reply(request, fault), []
+        response = provider.handle(request)
+        if response.status != provider.reply.status:
+            raise Violation("invalid request", f"{self.name} got {response.body}")
+        self.billed = Amount(model_calls=1)
+        for line in provider.calls:
+            self.billed = Amount(int(line.cost * 10**9), line.usage.all_input + line.usage.output, 1)
+        self.world.note(self.name, f"billed, {fault}" if fault else "billed", self.billed)
+        for bill in self.bills:
+            bill.add(self.billed, self.exchange.hold.worst.at)
+        return response
+
+    async def _read(self, response):
+        world, exchange = self.world, self.exchange
+        reader = exchange.replied(response.status, response.headers)
+        steps = [partial(reader.feed, piece) for piece in split_anywhere(world, response.body)]
+        if reader.streamed or response.ending == "complete":
+            steps.append(exchange.finish)
+        received, tool_calls = b"", 0
+        for step in steps:
+            if step == exchange.finish:
+                await self._dawdle(response)
+            elif world.chance(0.3):
+                await asyncio.sleep(world.moment())
+            if response.reply.tool_calls:
+                await world.store_free()  # Tool calls may be counted in the store.
+            received += step()
+            if self.process.dead:
+                raise asyncio.CancelledError
+            if response.reply.tool_calls and (new := tool_calls_in(received) - tool_calls):
+                tool_calls += new
+                world.note(self.name, "tool calls relayed", new)
+                for bill in self.bills:
+                    bill.add(Amount(tool_calls=new), world.wall_time())
+        if reader.refusal:
+            world.note(self.name, "tool calls withheld")
+        if reader.overrun:
+            raise Violation("cut", f"{self.name} kept to its limit, and was cut off")
+        return received
+
+    async def _dawdle(self, response):
+        if response.ending == "stalled" or self.world.chance(0.03):
+            await asyncio.sleep(0.7)
+        if self.world.chance(0.02):
+            self.world.note(self.name, "calls again with its stream open")
+            await Call(self.budget, Conversation(self.world)).make()
+
+    def _close(self):
+        entry = self.exchange.close()
+        self.process.in_flight -= 1
+        self.process.busy_until = max(self.process.busy_until, self.world.now)
+        for bill in self.bills:
+            bill.exact &= self.known
+            bill.freed = self.world.now
+        if not self.process.dead:
+            self.world.note(self.name, entry.state, entry.amount)
+            recorded = NOTHING if entry.state == "unsent" else entry.amount
+            compare(self.name, recorded, self.billed, exact=self.known or entry.state == "settled")
+            if entry.breach:
+                raise Violation("overspent", f"{self.name} was billed {self.billed}, above {self.exchange.hold.amount}")

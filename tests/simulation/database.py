@@ -1,0 +1,100 @@
+"""One real SQLite database in memory, which each simulated process reaches over a connection that fails."""
+
+import sqlite3
+import time
+from functools import cache
+
+from spendgate.budgets.store.database import Busy
+from spendgate.budgets.store.sqlite import MEMORY, Sqlite
+from spendgate.budgets.store.store import Store
+
+STEPS = ("begin", "statement", "commit", "reply to a commit")
+
+
+@cache
+def _reused_store():
+    return Store(Sqlite(MEMORY, lambda: time.time()), background=False)
+
+
+def empty_store():
+    """The store as its administrator sees it. Emptying one is much faster than making a new one."""
+    store = _reused_store()
+    store.database.rollback()
+    with store.transaction():
+        for (table,) in store.database.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+            if table != "spendgate_schema":
+                store.database.execute(f"DELETE FROM {table}")
+    return store
+
+
+class Connection:
+    """A `Database`. A transaction may fail at any step, or its process may die there."""
+
+    name = "simulated"
+    errors = (sqlite3.Error,)
+    remote = False
+
+    def __init__(self, world, database, process):
+        self.failure_rate = 0
+        self.dead = False
+        self._world, self._database, self._process = world, database, process
+        self._fails_at = None
+        self._begun = False
+
+    def begin(self, wait):
+        world = self._world
+        if not wait and world.chance(0.05):
+            world.note(self._process.name, "store busy")
+            raise Busy
+        self._fails_at = world.choice(STEPS) if world.chance(self.failure_rate) else None
+        self._step("begin")
+        self._begun = True
+        return self._database.begin(wait)
+
+    def execute(self, sql, parameters=()):
+        self._statement()
+        return self._database.execute(sql, parameters)
+
+    def execute_many(self, sql, rows):
+        self._statement()
+        self._database.execute_many(sql, rows)
+
+    def commit(self):
+        self._step("commit")
+        self._database.commit()
+        self._begun = False
+        self._step("reply to a commit")
+
+    def rollback(self):
+        if self._begun:
+            self._begun = False
+            self._database.rollback()
+
+    def close(self):
+        pass
+
+    def _statement(self):
+        if self._fails_at == "statement" and self._world.chance(0.3):
+            self._step("statement")
+
+    def _step(self, step):
+        world = self._world
+        if self.remote and world.in_worker and not self.dead:
+            world.stall_worker()
+        if self._fails_at == step and not self.dead:
+            world.note(self._process.name, f"store fails at {step}")
+            self._process.store_failed()
+        if self._fails_at == step or self.dead:
+            raise sqlite3.OperationalError(f"lost at {step}")
+
+
+class KeptStore(Store):
+    """The real store, with a timer in place of the thread that writes late settlements and renews the lease."""
+
+    def __init__(self, connection, wake_keeper):
+        super().__init__(connection, background=False)
+        self._wake_keeper = wake_keeper
+
+    def settle(self, posting):
+        super().settle(posting)
+        self._wake_keeper()

@@ -1,0 +1,69 @@
+"""Ways to break the product, each with the rule that must catch it. They show that the simulation can fail."""
+
+from unittest.mock import patch
+
+from spendgate.budgets.records import ASSUMED, UNSENT
+from spendgate.budgets.store.transaction import Transaction
+from spendgate.calls import gate, recovery
+from spendgate.calls.exchange import Exchange
+from spendgate.calls.hold import Hold
+from spendgate.ledger.run import RunLedger
+from spendgate.metering.chat import ChatCall
+
+
+def around(owner, name, broken):
+    """Replace a function by `broken`, which is given the real one first."""
+    real = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **options: broken(real, *args, **options))
+
+
+def ignore_holds(decide, balances, demand, **options):
+    return decide([balance._replace(held=(0, 0, 0, 0)) for balance in balances], demand, **options)
+
+
+def release_the_unknown(settle, hold, outcome, **options):
+    return settle(hold, UNSENT if outcome == ASSUMED else outcome, **options)
+
+
+def ignore_n(read, call, fields):
+    read(call, {name: value for name, value in fields.items() if name != "n"})
+
+
+def send_the_limit_as_asked(body, exchange):
+    body(exchange)
+    return exchange.call.body(None)
+
+
+def forget_who_waits(answer, gate, ticket, shared, now, awaited):
+    return answer(gate, ticket, shared, now, set())
+
+
+def keep_the_hold_of_a_leaver(abandon, gate, ticket):
+    if ticket.queued:
+        abandon(gate, ticket)
+
+
+def skip_calls_in_flight(rebuild, run, entries, path):
+    return rebuild(run, [entry for entry in entries if entry.state != "assumed"], path)
+
+
+def misprint_a_row(render, ledger):
+    return [b"".join(render(ledger)).replace(b"| gpt-", b"| GPT-")]
+
+
+def do_nothing(*_):
+    pass
+
+
+MUTANTS = {
+    "holds are not counted": ("overspent", (gate, "decide", ignore_holds)),
+    "n is ignored": ("overspent", (ChatCall, "_read", ignore_n)),
+    "the lowered limit is not sent": ("overspent", (Exchange, "body", send_the_limit_as_asked)),
+    "a torn stream is released": ("under-recorded", (Hold, "settle", release_the_unknown)),
+    "holds are not journalled": ("under-recorded", (Transaction, "_journal", do_nothing)),
+    "recovery forgets calls in flight": ("under-recorded", (recovery, "_rebuild", skip_calls_in_flight)),
+    "a client that left keeps its hold": ("leaked", (gate.Gate, "abandon", keep_the_hold_of_a_leaver)),
+    "waiters are overtaken": ("overtaken", (gate.Gate, "_answer", forget_who_waits)),
+    "a settlement wakes nobody": ("starved", (gate.Gate, "_nudge", do_nothing)),
+    "a row differs from its seal": ("bad ledger", (RunLedger, "render", misprint_a_row)),
+}

@@ -1,0 +1,156 @@
+"""What agents ask for, in each dialect, and what the provider is told to do about it."""
+
+import re
+from itertools import pairwise
+
+import msgspec
+
+from spendgate.metering.interface import Request
+from spendgate.testing import Reply, ToolCall
+
+BASE_URL = "http://127.0.0.1:9"  # Never dialled.
+MODELS = {
+    "chat": ("gpt-4o", "gpt-4o-mini", "gpt-5.5", "gpt-5.6-terra", "private-model"),
+    "responses": ("gpt-5.6-terra", "gpt-5.5", "gpt-6.3-astra", "gpt-5.4-nano"),
+    "messages": ("claude-sonnet-4-5", "claude-haiku-4-5", "claude-sonnet-5", "claude-opus-5-6"),
+    "gemini": ("gemini-2.5-flash", "gemini-3.8-flash", "gemini-3.1-pro-preview"),
+    "embeddings": ("text-embedding-3-small",),
+}
+FAULTS = ("rejected", "proxy time-out", "torn", "stalled", "error event", "no usage")
+
+_PHRASES = ("Sort the parcels by weight. ", "荷物を重さで並べて。", "🚚📦", 'x="\\n"\t')
+_SCHEMA = {"type": "object", "properties": {"parcel": {"type": "string"}}}
+_TOOL_CALL = re.compile(rb'"(?:call|toolu)_[0-9_]+"')
+_RESPONSE_ID = re.compile(rb'"(resp_[0-9]+)"')
+
+
+class Conversation:
+    """One agent's requests. Each extends the last, so that remembered sizes and the prompt cache come into play."""
+
+    def __init__(self, world):
+        self._world = world
+        self.dialect = world.choices(list(MODELS), (4, 4, 4, 4, 1))[0]
+        self._model = world.choice(MODELS[self.dialect])
+        self._has_tools = self.dialect != "embeddings" and world.chance(0.4)
+        self._cache_ttl = world.choice((None, "5m", "1h"))
+        self._texts = []
+        self._stored = None
+
+    def next_request(self):
+        world = self._world
+        if self._texts:
+            self._texts.append("Done.")
+        self._texts.append(world.choice(_PHRASES) * world.scale(1, 400))
+        limit = world.scale(16, 16_000) if world.chance(0.8) else None
+        api, path, body = getattr(self, f"_{self.dialect}")(limit, world.chance(0.6))
+        body = msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+        base_url = BASE_URL + "/v1" * (api == "openai")
+        return Request(api, base_url, "POST", path, "alt=sse" if "stream" in path else "", {}, body)
+
+    def reply(self, request, fault):
+        """The provider's script. A model often wants more than its limit, which takes the bill to the very hold."""
+        world = self._world
+        tokens = world.scale(1, 3000) if world.chance(0.85) else 20_000
+        searches = [tool["max_uses"] for tool in request.json.get("tools", ()) if "max_uses" in tool]
+        after = world.randrange(4)
+        faults = {
+            None: {},
+            "rejected": {"status": world.choice((400, 429, 500, 503, 529))},
+            "proxy time-out": {"status": world.choice((408, 502, 504, 524)), "billed": True},
+            "torn": {"tear_after": after},
+            "stalled": {"stall_after": after},
+            "error event": {"error_after": after},
+            "no usage": {"no_usage": True},
+        }
+        return Reply(
+            tokens=tokens,
+            reasoning_tokens=world.scale(1, 2000) * world.chance(0.2),
+            tool_calls=[ToolCall("weigh", {"parcel": "a"})] * (self._has_tools * world.randrange(4)),
+            chunk_tokens=max(2, tokens // world.randint(1, 3)),
+            web_searches=sum(searches),
+            cache_miss=world.chance(0.3),
+            **faults[fault],
+        )
+
+    def heard(self, received):
+        found = _RESPONSE_ID.search(received)
+        self._stored = found[1].decode() if found else None
+
+    def _turns(self):
+        return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(self._texts)]
+
+    def _maybe(self, probability, value):
+        return value if self._world.chance(probability) else None
+
+    def _chat(self, limit, stream):
+        tools = [{"type": "function", "function": {"name": "weigh", "parameters": _SCHEMA}}]
+        body = {
+            "model": self._model,
+            "messages": self._turns(),
+            self._world.choice(("max_tokens", "max_completion_tokens")): limit,
+            "stream": stream,
+            "n": self._maybe(0.25, self._world.randint(2, 4)),
+            "service_tier": self._maybe(0.1, "priority"),
+            "tools": tools if self._has_tools else None,
+        }
+        return "openai", "/chat/completions", body
+
+    def _responses(self, limit, stream):
+        previous = self._maybe(0.5, self._stored)
+        body = {
+            "model": self._model,
+            "input": self._texts[-1] if previous else self._turns(),
+            "previous_response_id": previous,
+            "max_output_tokens": limit,
+            "stream": stream,
+            "service_tier": self._maybe(0.1, "priority"),
+            "tools": [{"type": "function", "name": "weigh", "parameters": _SCHEMA}] if self._has_tools else None,
+        }
+        return "openai", "/responses", body
+
+    def _messages(self, limit, stream):
+        limit = limit or 64_000
+        tools = [{"name": "weigh", "input_schema": _SCHEMA}] * self._has_tools
+        if self._world.chance(0.08):
+            tools.append({"type": "web_search_20250305", "name": "web_search", "max_uses": self._world.randint(1, 4)})
+        body = {
+            "model": self._model,
+            "messages": self._turns(),
+            "max_tokens": limit,
+            "stream": stream,
+            "thinking": self._maybe(0.3 * (limit > 2048), {"type": "enabled", "budget_tokens": limit // 2}),
+            "cache_control": self._cache_ttl and {"type": "ephemeral", "ttl": self._cache_ttl},
+            "inference_geo": self._maybe(0.2 * (self._model == "claude-opus-5-6"), "us"),
+            "tools": tools or None,
+        }
+        return "anthropic", "/v1/messages", body
+
+    def _gemini(self, limit, stream):
+        config = {"maxOutputTokens": limit, "candidateCount": self._maybe(0.2, 2)}
+        body = {
+            "contents": [
+                {"role": ("user", "model")[n % 2], "parts": [{"text": text}]} for n, text in enumerate(self._texts)
+            ],
+            "generationConfig": {name: value for name, value in config.items() if value},
+            "tools": [{"functionDeclarations": [{"name": "weigh"}]}] if self._has_tools else None,
+        }
+        return (
+            "gemini",
+            f"/v1beta/models/{self._model}:{'streamGenerateContent' if stream else 'generateContent'}",
+            body,
+        )
+
+    def _embeddings(self, limit, stream):
+        return "openai", "/embeddings", {"model": self._model, "input": self._texts}
+
+
+def tool_calls_in(received):
+    return len(set(_TOOL_CALL.findall(received))) + received.count(b'"functionCall"')
+
+
+def split_anywhere(world, body):
+    """Half of the cuts fall near the end, where the usage is."""
+    size = len(body)
+    cuts = [world.randint(world.choice((0, max(0, size - 400))), size) for _ in range(world.randrange(5))]
+    edges = [0, *sorted(cuts), size]
+    return [body[start:end] for start, end in pairwise(edges)]
