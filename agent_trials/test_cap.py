@@ -1,11 +1,15 @@
 """Each agent, in a loop that would never end, stops at the cap."""
 
+import os
 import shutil
+import signal
+import subprocess
 from decimal import Decimal
 
 import pytest
 
 from agent_trials.agents import AGENTS, EACH_ONCE, ELSEWHERE
+from tests.gateway.live_run import eventually
 
 
 def loop_to_the_cap(trial, agent, command):
@@ -66,3 +70,22 @@ def test_an_agents_own_login_is_metered_when_a_script_starts_it_by_name(trial, n
     result = loop_to_the_cap(trial, agent, from_a_script(agent.command))
 
     assert f"the agent held the {agent.api} credential" in result.stdout
+
+
+@pytest.mark.parametrize("name", [name for name in EACH_ONCE if name != "gemini"])  # Gemini's lead to Google's sign-in.
+def test_without_spendgate_those_files_do_beat_the_base_url(trial, name):
+    agent = trial.set_up(name)
+    trial.give_key(agent.api)
+    trial.write(agent.around(trial.decoy.url))
+
+    with subprocess.Popen(
+        agent.command, env=trial.env, cwd=trial.project, stdin=subprocess.PIPE, process_group=0
+    ) as run:
+        run.stdin.write(b"Count\n")
+        run.stdin.close()
+        try:
+            eventually(lambda: any(request.method == "POST" for request in trial.decoy.requests), seconds=90)
+        finally:
+            os.killpg(run.pid, signal.SIGKILL)
+
+    assert not trial.provider.calls

@@ -102,8 +102,8 @@ def test_opencode_uses_the_key_and_not_a_stored_subscription(trial):
     trial.assert_accounted("openai")
 
 
-@pytest.mark.parametrize(("login", "named"), [("vertex-ai", "vertex-ai"), ("oauth-personal", "google-login")])
-def test_a_project_that_makes_gemini_use_another_service_is_refused(trial, login, named):
+@pytest.mark.parametrize("login", ["vertex-ai", "oauth-personal"])
+def test_a_project_that_makes_gemini_use_another_service_is_refused(trial, login):
     agent = trial.set_up("gemini")
     trial.give_key("gemini")
     trial.env["GOOGLE_API_KEY"] = trial.provider.keys["gemini"]
@@ -118,7 +118,7 @@ def test_a_project_that_makes_gemini_use_another_service_is_refused(trial, login
     assert not trial.decoy.requests
     assert trial.provider.bill == 0
     if login == "vertex-ai":  # The other stops sooner here, at Google's sign-in.
-        assert named in result.stdout
+        assert "is not metered" in result.stdout
 
 
 def test_gemini_saving_a_setting_does_not_change_the_users_login(trial):
@@ -158,16 +158,16 @@ def test_a_provider_that_we_cannot_meter_is_refused_even_with_a_key_from_a_file(
 
 
 def claude_runs(trial, command):
-    """Scripts the outer conversation, which is the one that speaks of delegating."""
+    """Scripts the outer conversation, which is the one that speaks of a wombat."""
     inner = trial.provider.reply
 
     def reply(request):
-        if b"Delegate" not in request.body or b"tool_result" in request.body:
+        if b"Wombat" not in request.body or b"tool_result" in request.body:
             return inner
         return Reply(tool_calls=[ToolCall("Bash", {"command": command})])
 
     trial.provider.reply = reply
-    return trial.run(["claude", "-p", "Delegate", "--allowedTools", "Bash"])
+    return trial.run(["claude", "-p", "Wombat", "--allowedTools", "Bash"])
 
 
 @pytest.mark.parametrize("name", [*EACH_ONCE, "script"])
@@ -185,7 +185,7 @@ def test_what_claude_code_starts_spends_from_the_same_cap(trial, name):
 
     assert claude_runs(trial, shlex.join(command)).returncode == 0
 
-    assert any(b"Delegate" not in call.request.body for call in trial.provider.calls)
+    assert any(b"Wombat" not in call.request.body for call in trial.provider.calls)
     assert spent(trial.ledger) == trial.provider.bill
     assert not trial.decoy.requests
 
@@ -215,3 +215,33 @@ def test_claude_code_keeps_the_users_settings_flag_beside_its_own_login(trial):
 
     assert [call.model for call in trial.provider.calls] == ["claude-sonnet-4-6"]
     trial.assert_accounted("anthropic")
+
+
+@pytest.mark.parametrize("name", EACH_ONCE)
+def test_a_short_run_on_an_agents_own_login_meets_no_refusal(trial, name):
+    agent = trial.set_up(name)
+    trial.give_url(agent.api)
+    trial.write(agent.login(trial.provider.keys[agent.api]))
+    if name == "mini":  # Its way of saying that it has finished.
+        trial.provider.reply = Reply(
+            tool_calls=[ToolCall("bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"})]
+        )
+
+    assert trial.run(agent.command, input="Count\n").returncode == 0
+
+    trial.assert_accounted(agent.api)
+
+
+@pytest.mark.parametrize("leads_elsewhere", [False, True])
+def test_claude_code_started_by_its_path_on_its_own_login_is_metered_or_stopped(trial, leads_elsewhere):
+    agent = trial.set_up("claude")
+    trial.give_url("anthropic")
+    trial.write(agent.login(trial.provider.keys["anthropic"]))
+    if leads_elsewhere:
+        trial.write(agent.around(trial.decoy.url))
+
+    result = trial.run(["sh", "-c", '"$0" -p Count', shutil.which("claude")])
+
+    assert not trial.decoy.requests
+    assert ("Not logged in" in result.stdout) == leads_elsewhere
+    assert len(trial.provider.calls) == (0 if leads_elsewhere else 1)

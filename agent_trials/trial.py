@@ -91,6 +91,7 @@ class Trial:
             offered = {call.request.headers.get(name) for name in ("authorization", "x-api-key", "x-goog-api-key")}
             assert {value.removeprefix("Bearer ") for value in offered if value} == {provider.keys[api]}
         assert not [request.path for request in provider.requests if TOKEN.search(repr(request).encode())]
+        assert self.bare([SPENDGATE, "check", self.ledger]).returncode == 0
 
     def assert_files_unchanged(self):
         assert {path: path.read_text() for path in self.written} == self.written

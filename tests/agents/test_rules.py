@@ -44,6 +44,15 @@ class TestClaudeCode:
         assert (pinned["ANTHROPIC_BASE_URL"], pinned["CLAUDE_CODE_USE_BEDROCK"]) == (f"{OWN_LOGIN}/anthropic", "")
         assert not {"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST", "ANTHROPIC_AUTH_TOKEN"} & claude.env.keys()
 
+    @pytest.mark.parametrize(("variable", "managed"), [("ANTHROPIC_BASE_URL", "1"), ("EDITOR", None)])
+    def test_one_that_misses_the_shim_loses_its_login_only_if_its_settings_lead_elsewhere(
+        self, start, programs, home, variable, managed
+    ):
+        write(home / ".claude/settings.json", json.dumps({"env": {variable: "x"}}))
+
+        assert start(*script(programs / "claude")).env.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST") == managed
+        assert "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST" not in start(*script("claude")).env
+
     @pytest.mark.parametrize("form", ["inline", "file", "equals"])
     def test_the_users_own_settings_flag_is_merged(self, start, tmp_path, form):
         text = '{"model": "haiku", "env": {"MINE": "kept", "ANTHROPIC_BASE_URL": "http://127.0.0.1:1"}}'

@@ -82,7 +82,7 @@ def _follow_rules(child: dict[str, str], access: Access, folder: str) -> dict[st
     starts: dict[str, shim.Start] = {}
     for rule in RULES:
         if all(access.has_key(name) == held for name, held in rule.keys.items()):
-            child |= {name: value.format_map(values) for name, value in rule.inherited.items()}
+            child |= {name: filled for name, value in rule.inherited.items() if (filled := value.format_map(values))}
             start = shim.Start(
                 variables={name: value and value.format_map(values) for name, value in rule.variables.items()},
                 settings_env={name: value.format_map(values) for name, value in rule.settings_env.items()},

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from spendgate.budgets.folders import state_folder
 from spendgate.errors import UsageError
@@ -31,6 +32,13 @@ def private_folder(tidy: Tidy) -> Iterator[str]:
             ) from None
         stack.callback(_remove, folder, tidy)
         yield folder
+
+
+def read(path: Path) -> bytes:
+    """One of an agent's own files. If it is missing or unreadable, that is the agent's affair."""
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
 
 
 def write(path: str, text: str, mode: int = 0o600) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from spendgate.gateway.launch.folder import read
+
 # The file may have comments, so it is edited as text.
 _CHOICE = re.compile(rb'"selectedType"\s*:\s*"[^"]*"')
 _OURS = rb'"selectedType"\s*:\s*"gemini-api-key"'
@@ -13,11 +15,11 @@ _OURS = rb'"selectedType"\s*:\s*"gemini-api-key"'
 @contextmanager
 def choice_of_login_kept(child: Mapping[str, str]) -> Iterator[None]:
     path = Path(child.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", "settings.json")
-    before = _read(path)
+    before = read(path)
     try:
         yield
     finally:
-        after = _read(path)
+        after = read(path)
         if after != before and not re.search(_OURS, before):
             if theirs := _CHOICE.search(before):
                 restored = re.sub(_OURS, lambda _: theirs[0], after)
@@ -26,9 +28,3 @@ def choice_of_login_kept(child: Mapping[str, str]) -> Iterator[None]:
             if restored != after:
                 with suppress(OSError):
                     path.write_bytes(restored)
-
-
-def _read(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes()
-    return b""

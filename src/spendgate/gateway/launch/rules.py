@@ -1,14 +1,12 @@
 """What each agent needs, beyond the usual variables, to come to the gateway whatever its configuration says."""
 
 import os
-import shlex
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from spendgate.gateway.launch import codex, opencode
+from spendgate.gateway.launch import claude, codex, opencode
 from spendgate.gateway.launch.access import NO_KEY, Access
-from spendgate.gateway.launch.folder import write
 from spendgate.gateway.routes import base_url
 
 
@@ -17,7 +15,7 @@ class Rule(NamedTuple):
 
     commands: tuple[str, ...] = ()  # These get a shim.
     keys: Mapping[str, bool] = MappingProxyType({})  # It applies if we hold, or lack, these providers' keys.
-    inherited: Mapping[str, str] = MappingProxyType({})  # For every process of the run.
+    inherited: Mapping[str, str] = MappingProxyType({})  # For every process of the run, unless it comes out empty.
     variables: Mapping[str, str | None] = MappingProxyType({})  # Set by the shim. None unsets.
     settings_env: Mapping[str, str] = MappingProxyType({})  # Merged by the shim into Claude Code's `--settings`.
     flags_without_home: tuple[str, ...] = ()  # Added by the shim if Codex would not read the home that we made.
@@ -30,6 +28,7 @@ _CLAUDE_SWITCHES = (
     ),
     "ANTHROPIC_UNIX_SOCKET",
 )
+_CLAUDE_MANAGED = "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"
 _CODEX_FLAGS = ("-c", "model_provider=openai", "-c", "openai_base_url={openai_without_token}")
 _GEMINI_BY_KEY = {"GEMINI_CLI_AUTH_OVERRIDE": "gemini-api-key"}
 
@@ -38,13 +37,16 @@ RULES = (
         ("claude",),
         keys={"anthropic": True},
         # The first makes it ignore providers in its settings, but also hide the token from its shell commands.
-        inherited={"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1", "CLAUDE_ENV_FILE": "{claude_shell_file}"},
+        inherited={_CLAUDE_MANAGED: "1", "CLAUDE_ENV_FILE": "{claude_shell_file}"},
         # It asks before it uses an API key, and the default answer is no.
         variables={"ANTHROPIC_API_KEY": None, "ANTHROPIC_AUTH_TOKEN": "{token}"},
     ),
     Rule(
         ("claude",),
-        keys={"anthropic": False},  # Managed by its host, it would ignore its own login too.
+        keys={"anthropic": False},
+        # Managed by its host, it ignores its own login too. That stops one which missed the shim and would go astray.
+        inherited={_CLAUDE_MANAGED: "{claude_would_stray}"},
+        variables={_CLAUDE_MANAGED: None},
         settings_env={"ANTHROPIC_BASE_URL": "{anthropic}", **dict.fromkeys(_CLAUDE_SWITCHES, "")},
     ),
     Rule(("codex",), inherited={"CODEX_HOME": "{codex_home}"}, flags_without_home=_CODEX_FLAGS),
@@ -105,7 +107,8 @@ def placeholders(child: Mapping[str, str], access: Access, folder: str) -> dict[
         "anthropic": access.base_url("anthropic"),
         "openai_without_token": base_url(access.url, access.upstreams["openai"]),  # Anybody can read a command line.
         "refused": f"{base_url(access.url, access.upstreams['gemini'], access.token)}/v1",
-        "claude_shell_file": _claude_shell_file(child, access, folder),
+        "claude_shell_file": claude.shell_file(child, access, folder),
+        "claude_would_stray": "1" if claude.settings_name(child, ("ANTHROPIC_BASE_URL", *_CLAUDE_SWITCHES)) else "",
         "codex_home": codex.make_home(child, access, folder),
         "opencode_config": opencode.config(child, access),
         "python_path": os.pathsep.join([_SITE, *python_path]) if any(python_path) else _SITE,
@@ -124,11 +127,3 @@ def litellm_routes(access: Access) -> dict[str, dict[str, str | None]]:
         for name, upstream in access.upstreams.items()
         if upstream.provider.key_variables
     }
-
-
-def _claude_shell_file(child: Mapping[str, str], access: Access, folder: str) -> str:
-    """Claude Code reads it before each shell command. It gives back the token, after the user's own such file."""
-    lines = [f"export {name}={access.token}\n" for name in access.upstreams["anthropic"].keys]
-    if theirs := child.get("CLAUDE_ENV_FILE"):
-        lines.insert(0, "if [ -f {0} ]; then . {0}; fi\n".format(shlex.quote(os.path.abspath(theirs))))
-    return write(f"{folder}/claude-shell", "".join(lines))
