@@ -199,6 +199,17 @@ def test_a_call_that_outlasts_the_grace_or_a_second_signal_is_charged_in_full(
     assert held > provider.bill
 
 
+def test_bytes_that_are_not_text_are_the_clients_fault(serve, sqlite_url, token):
+    server = serve(sqlite_url)
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    answers = [
+        server.request("POST", "/report", headers=form, content=b"token=\xff"),
+        server.request("GET", "/balance", headers={"x-api-key": b"\xff"}),
+        server.request("GET", "/v1/models", token, {"cookie": "a=b", "x-note": b"\xff"}),
+    ]
+    assert [answer.status_code for answer in answers] == [400, 401, 400]
+
+
 def test_a_port_that_is_taken_is_explained(spendgate, provider):
     result = spendgate("serve", "--port", provider.url.rpartition(":")[2], env=provider.env)
     assert result.returncode == 2

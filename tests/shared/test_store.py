@@ -303,6 +303,20 @@ def test_a_run_that_never_closed_comes_back_with_its_ledger_and_calls(stores):
         assert transaction.unclosed_run("key") is None
 
 
+def test_a_settlement_replaces_its_journalled_hold_and_a_late_repeat_leaves_nothing(store):
+    set_budget(store, "team", "1")
+    held = Posting("call", hold(store, "team", "0.25").worst, ("run-1",), ())
+    settled = held._replace(entry=held.entry._replace(state="settled"))
+    with store.transaction() as transaction:
+        transaction.open_run("key", OpenRun("run-1", UNLIMITED, 1.5, None))
+        transaction.hold([held])
+        transaction.settle([settled])
+        assert transaction.unclosed_run("key")[1] == [settled.entry]
+        transaction.forget_run("run-1")
+        transaction.settle([settled])
+        assert transaction.database.execute("SELECT * FROM journal") == []
+
+
 def test_a_store_from_a_newer_release_is_refused(store):
     with store.transaction() as transaction:
         transaction.database.execute("UPDATE spendgate_schema SET version = ?", (schema.VERSION + 1,))

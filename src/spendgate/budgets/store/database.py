@@ -24,7 +24,7 @@ class Database(Protocol):
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]: ...
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        """An INSERT with one `VALUES (?, …)`, for rows whose keys differ."""
+        """A write for each row. The rows of an INSERT may be sent as one statement, so their keys must differ."""
 
     def commit(self) -> None:
         """Returns once the transaction would survive a power cut."""

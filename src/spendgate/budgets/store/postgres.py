@@ -79,7 +79,10 @@ class Postgres:
         return self._send().fetchall() if sql.startswith(("SELECT", "WITH")) or " RETURNING " in sql else []
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        if rows := list(rows):
+        if not sql.startswith("INSERT"):
+            for row in rows:
+                self._queue(sql, row)
+        elif rows := list(rows):
             many = _PLACEHOLDERS.sub(lambda found: marks(len(rows), found[0]), sql)
             self._queue(many, [value for row in rows for value in row])
 

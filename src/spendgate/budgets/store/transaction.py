@@ -66,7 +66,8 @@ class Transaction:
         return read_balances(self.database, self.now, read_settings(self.database, names))
 
     def hold(self, postings: Sequence[Posting]) -> None:
-        self._journal(postings)
+        if journal := [(run, call_id, encode(entry)) for call_id, entry, runs, _ in postings for run in runs]:
+            self.database.execute_many("INSERT INTO journal VALUES (?, ?, ?)", journal)
         rows = []
         held: Totals = defaultdict(Amount)
         for call_id, entry, _, budgets in postings:
@@ -81,7 +82,8 @@ class Transaction:
 
     def settle(self, postings: Sequence[Posting]) -> None:
         """Replace holds by what really happened. Repeating it changes nothing, so a doubtful commit can be retried."""
-        self._journal(postings)
+        if journal := [(encode(entry), run, call_id) for call_id, entry, runs, _ in postings for run in runs]:
+            self.database.execute_many("UPDATE journal SET entry = ? WHERE run = ? AND call_id = ?", journal)
         for batch in batches([posting for posting in postings if posting.budgets]):
             self._book({posting.call_id: posting.entry for posting in batch})
 
@@ -120,13 +122,6 @@ class Transaction:
     def forget_run(self, run_id: str) -> None:
         self.database.execute("DELETE FROM journal WHERE run = ?", (run_id,))
         self.database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
-
-    def _journal(self, postings: Sequence[Posting]) -> None:
-        if rows := [(run, call_id, encode(entry)) for call_id, entry, runs, _ in postings for run in runs]:
-            self.database.execute_many(
-                "INSERT INTO journal VALUES (?, ?, ?) ON CONFLICT (run, call_id) DO UPDATE SET entry = excluded.entry",
-                rows,
-            )
 
     def _book(self, entries: dict[str, Entry]) -> None:
         # Only a hold that is still there is booked, and to the period that held it.

@@ -102,7 +102,10 @@ class Service(Gateway):
                 return web.json_response({"error": self._hidden(error).message}, status=503)
         if any(map(request.headers.__contains__, _ACCOUNT_HEADERS)):
             kept = [(name, value) for name, value in request.headers.items() if name.lower() not in _ACCOUNT_HEADERS]
-            request = request.clone(headers=kept)
+            try:
+                request = request.clone(headers=kept)
+            except UnicodeError:
+                return web.json_response({"error": {"message": "a header is not UTF-8; leave it out"}}, status=400)
         started, metrics = time.monotonic(), self._everyone.metrics
         answer = await super().handle(request)
         metrics.requests(answer.status).inc()
