@@ -23,7 +23,7 @@ def parse_duration(value: object) -> timedelta:
     else:
         raise UsageError(f"{value!r} is not a duration: give a number of seconds, or text such as 30s or 1h30m")
     if not 0 <= ms <= _LONGEST / timedelta(milliseconds=1):
-        raise UsageError(f"{value!r} is not a duration from 0s to {format_duration(_LONGEST)}")
+        raise UsageError(f"that is not a duration from 0s to {format_duration(_LONGEST)}; give one in that range")
     return timedelta(milliseconds=ms)
 
 

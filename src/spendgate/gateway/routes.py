@@ -33,7 +33,7 @@ def route(upstreams: Mapping[str, Upstream], target: str, headers: Mapping[str, 
     upstream = upstreams[name or _provider_of(path, headers)]
     if upstream.provider.api == "openai":
         path = path[3:] if path.startswith("/v1/") else path
-    elif not path.startswith("/v1"):
+    elif not path.startswith(("/v1", "/api/")):
         path = ("/v1" if upstream.provider.api == "anthropic" else "/v1beta") + path
 
     keys = [value.rpartition(" ")[2] for header in KEY_HEADERS if (value := headers.get(header))]

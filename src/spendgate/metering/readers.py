@@ -191,7 +191,7 @@ class StreamReader:
             return b""
         try:
             if tool_calls:
-                self._use_tools(tool_calls)
+                self._use_tools(int(tool_calls))  # A tally may answer True, which no journal could read back.
         except SpendgateError as error:
             self.refusal = error
             return self._end(error.message)
