@@ -18,13 +18,13 @@ class Bill:
         self.caps = caps
         self.exact = True  # Every call so far ended with its usage, and nothing died.
         self.freed = 0.0  # When a call on it last ended.
-        self.moments = {}  # One in each period that has a call.
+        self.moments = {}  # The time of the last call in each period.
         self._totals = defaultdict(Amount)
         self._per, self._zone = per, ZoneInfo(timezone)
 
     def add(self, amount, at):
         period = self._period(at)
-        self.moments[period] = at
+        self.moments[period] = max(at, self.moments.get(period, at))
         self._totals[period] = total = self._totals[period].plus(amount)
         for field, cap, billed in zip(Amount._fields, self.caps, total, strict=True):
             if cap is not None and billed > cap:

@@ -60,7 +60,7 @@ MUTANTS = {
     "n is ignored": ("overspent", (ChatCall, "_read", ignore_n)),
     "the lowered limit is not sent": ("overspent", (Exchange, "body", send_the_limit_as_asked)),
     "a torn stream is released": ("under-recorded", (Hold, "settle", release_the_unknown)),
-    "holds are not journalled": ("under-recorded", (Transaction, "_journal", do_nothing)),
+    "holds are not written": ("under-recorded", (Transaction, "hold", do_nothing)),
     "recovery forgets calls in flight": ("under-recorded", (recovery, "_rebuild", skip_calls_in_flight)),
     "a client that left keeps its hold": ("leaked", (gate.Gate, "abandon", keep_the_hold_of_a_leaver)),
     "waiters are overtaken": ("overtaken", (gate.Gate, "_answer", forget_who_waits)),

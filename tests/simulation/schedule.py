@@ -6,12 +6,15 @@ import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from datetime import datetime
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 from zoneinfo import ZoneInfo
 
+from spendgate.budgets.limits import NOTHING, Amount
+from spendgate.budgets.store.history import read_history
 from spendgate.budgets.store.transaction import LEASE_S
 from spendgate.testing import FakeCore
 from tests.simulation.budgets import TIMEZONES, Named
@@ -121,7 +124,9 @@ class Schedule:
             if len(named.bill.moments) > 1:
                 world.note(named.name, "spent in two periods")
             for moment in named.bill.moments.values():
-                world.epoch = moment - world.now
+                world.epoch, world.loop.now = moment, 0
                 with self.admin.transaction() as transaction:
                     balance = transaction.lineages([named.name])[named.name].balance
                 named.bill.compare("the store", balance.spent.plus(balance.held), moment)
+                entries = read_history(self.admin, named.name).entries(with_in_flight=True)
+                named.bill.compare("its history", reduce(Amount.plus, (e.amount for e in entries), NOTHING), moment)

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.simulation import __main__ as command
+from tests.simulation import fuzz_durations
 from tests.simulation.mutants import MUTANTS, around
 from tests.simulation.schedule import simulator
 
@@ -75,3 +76,8 @@ def test_a_seed_gives_the_same_trace_in_any_process(simulate, capsys, pytestconf
         check=True,
     )
     assert elsewhere.stdout == capsys.readouterr().out
+
+
+def test_durations_agree_with_a_second_reading_of_their_rules():
+    accepted = sum(map(fuzz_durations.check, range(3000)))
+    assert 300 < accepted < 2700
