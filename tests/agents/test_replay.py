@@ -67,6 +67,8 @@ def test_without_a_key_the_agents_own_login_is_forwarded_and_metered(client, run
     shape = SHAPES[name]
     run = run_with({variable: value for variable, value in provider.env.items() if variable.endswith("_URL")})
 
+    if name == "claude":  # It knocks first, with no credential.
+        client.head(run.env["ANTHROPIC_BASE_URL"] + "/api/hello")
     assert send(client, run, shape, shape.body(0), login=provider.keys[shape.api]).status_code == 200
 
     assert run.finish() == 0
