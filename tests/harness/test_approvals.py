@@ -191,3 +191,10 @@ async def test_a_retry_after_a_crash_gets_the_dead_runs_cost_and_no_new_budget(d
     result = await spendgate.load("harness.yaml").run("t", "x", idempotency_key="k")
     assert (result.status, len(upstream.calls)) == ("failed", 1)
     assert upstream.bill <= result.cost_usd <= 0.05
+
+
+async def test_a_run_still_spends_from_its_named_budget_after_a_pause(load, spendgate):
+    assert spendgate("budget", "set", "team", "--max-model-calls", "1").returncode == 0
+    harness = load()
+    done = await answer(harness, await harness.run("t", "pay them", parent="team"))
+    assert (done.status, done.error.details["budget"]) == ("blocked", "team")

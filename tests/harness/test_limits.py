@@ -183,3 +183,14 @@ async def test_runs_spend_from_a_named_budget(project, spendgate):
     assert sum(result.ok for result in results) == 3
     assert sum(result.cost_usd for result in results) <= 0.00004
     assert "'team'" in results[-1].error.message and "resets" in results[-1].error.message
+
+
+async def test_a_run_started_by_a_tool_spends_from_the_outer_run(project):
+    script = scripted("[{ tool_calls: [{ name: work }] }]", "rules: [{ contains: inner, reply: Paris }]")
+    tasks = "tasks: { outer: { tools: [work], budget: { max_model_calls: 2 } }, inner: {} }"
+    inner = []
+    tools = {"work": lambda: inner.extend(harness.run_sync("inner", "inner") for _ in range(2))}
+    harness = project.load(script, "tools: { require_manifest: false }", tasks, tools=tools)
+    outer = await harness.run("outer", "ping")
+    assert [result.status for result in (*inner, outer)] == ["completed", "blocked", "blocked"]
+    assert outer.usage.total_tokens == 1 + inner[0].usage.total_tokens
