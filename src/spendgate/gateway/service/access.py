@@ -8,8 +8,9 @@ from functools import partial
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.tokens import digest_of, live_budgets
 
-_SPACING_S_PER_CALL = 0.0005  # About the work that a call in flight still brings, so the wait is not idle.
-_LONGEST_SPACING_S = 0.01
+_RUSH = 3  # Requests that came together.
+_ENOUGH = 32
+_LONGEST_WAIT_S = 0.01
 
 
 class Access:
@@ -19,6 +20,7 @@ class Access:
         self._store = store
         self._in_flight = in_flight
         self._asked_at = 0.0
+        self._last_count = 0
         self._asking: list[tuple[str, asyncio.Future[str | None]]] = []
         self._courier: asyncio.Task[None] | None = None
 
@@ -48,8 +50,11 @@ class Access:
         self._courier = None
 
     async def _gather(self) -> None:
-        """In a rush, space the queries out: the calls that share one go on to share a commit, the dearest step."""
-        spacing_s = min(_SPACING_S_PER_CALL * self._in_flight(), _LONGEST_SPACING_S)
-        if (left_s := self._asked_at + spacing_s - time.monotonic()) >= 0.001:
-            await asyncio.sleep(left_s)
-        self._asked_at = time.monotonic()
+        """In a rush, let more arrive first: calls that share a query go on to share a commit, the dearest step."""
+        if self._last_count >= _RUSH and time.monotonic() < self._asked_at + 3 * _LONGEST_WAIT_S:
+            give_up = time.monotonic() + _LONGEST_WAIT_S
+            await asyncio.sleep(0.001)
+            # While more calls are in flight than are here, the gateway has other work to do meanwhile.
+            while len(self._asking) < min(self._in_flight(), _ENOUGH) and time.monotonic() < give_up:
+                await asyncio.sleep(0.001)
+        self._asked_at, self._last_count = time.monotonic(), len(self._asking)
