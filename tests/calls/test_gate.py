@@ -8,6 +8,8 @@ import pytest
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.limits import Limits
 from spendgate.budgets.records import ASSUMED, UNSENT, Line, Outcome
+from spendgate.budgets.store.sqlite import Sqlite
+from spendgate.budgets.store.store import Store
 from spendgate.calls.admit import admit, charge_tools
 from spendgate.calls.run import open_run
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, StoreError, UsageError
@@ -141,3 +143,19 @@ def test_a_forked_copy_of_a_budget_cannot_spend_it_again():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+async def test_a_waiter_hears_of_another_process_though_the_first_in_line_has_no_shared_budget(tmp_path, spendgate):
+    path = str(tmp_path / "store.db")
+    spendgate("budget", "set", "team", "--max-usd", "1", "--store", path)
+    other_process = await (await elsewhere(open_run(store=Store(Sqlite(path)), shared="team"), 80))
+    root = open_run(store=path, key="root")
+    local, team = open_run(Limits.parse(max_usd=1), parent=root), open_run(parent=root, shared="team")
+    blocker = await (await elsewhere(local, 80))
+    first, second = await elsewhere(local, 30), await elsewhere(team, 30)
+
+    other_process.settle(cost(1))
+    (await second).settle(UNSENT)
+    assert not first.done()
+    blocker.settle(UNSENT)
+    await first

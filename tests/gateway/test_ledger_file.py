@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from spendgate.testing import Reply
+from spendgate.testing import Reply, ToolCall
 from tests.gateway.live_run import CHAT, eventually, value
 
 CENT_CALL = {**CHAT, "max_tokens": 1000}
@@ -165,3 +165,14 @@ def test_the_default_ledger_is_in_the_state_folder(spendgate, home):
     result = spendgate("run", "--max-usd", "1", "--", "true")
     (ledger,) = (home / ".local/state/spendgate/ledgers").iterdir()
     assert os.fspath(ledger) in result.stderr
+
+
+def test_a_tool_call_that_the_agent_saw_is_not_forgotten_in_a_kill(start, provider):
+    provider.reply = Reply(tool_calls=[ToolCall("ls")])
+    ask = {"model": "gpt-4o", "input": "Look", "stream": True, "tools": [{"type": "function", "name": "ls"}]}
+    first = start("--max-tool-calls", "1")
+    assert "response.completed" in first.post("/responses", json=ask).text
+    first.process.kill()
+    first.finish()
+
+    assert "max_tool_calls" in start().post("/responses", json=ask).text

@@ -25,6 +25,30 @@ def check_deadline(scope: Scope, slack_s: float = 0) -> None:
         raise error from None
 
 
+def read_in_time(reply: httpx2.Response, scope: Scope) -> bytes:
+    """A whole body. A time-out alone would not end one that trickles in past the deadline."""
+    if scope.time_left() is not None and isinstance(reply.stream, httpx2.SyncByteStream):
+        reply.stream = _Timed(reply.stream, scope)
+    return reply.read()
+
+
+class _Timed(httpx2.SyncByteStream):
+    def __init__(self, inner: httpx2.SyncByteStream, scope: Scope) -> None:
+        self._inner = inner
+        self._scope = scope
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._inner:
+            check_deadline(self._scope)
+            yield chunk
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)  # The response reads its elapsed time from its stream.
+
+
 class _Relay:
     def __init__(
         self,
@@ -48,7 +72,7 @@ class _Relay:
 
 
 class BlockingRelay(_Relay, httpx2.SyncByteStream):
-    def chunks(self) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
         """What the caller may see. The call has settled before the last of it, however the reply ends."""
         try:
             for chunk in self._reply.iter_bytes():
@@ -61,14 +85,13 @@ class BlockingRelay(_Relay, httpx2.SyncByteStream):
             self._reply.close()
         yield rest
 
-    def start(self) -> "BlockingRelay":
+    def start(self) -> None:
         self._items: SimpleQueue[Item] = SimpleQueue()
         threading.Thread(target=self._pump, name="spendgate-stream", daemon=True).start()
-        return self
 
     def _pump(self) -> None:
         try:
-            for ready in self.chunks():
+            for ready in self._chunks():
                 self._items.put(self._item(ready))
             self._items.put(None)
         except Exception as error:
@@ -94,7 +117,7 @@ class BlockingRelay(_Relay, httpx2.SyncByteStream):
 
 
 class AsyncRelay(_Relay, httpx2.AsyncByteStream):
-    async def chunks(self) -> AsyncIterator[bytes]:
+    async def _chunks(self) -> AsyncIterator[bytes]:
         try:
             async with asyncio.timeout(self._exchange.scope.time_left()):
                 async for chunk in self._reply.aiter_bytes():
@@ -106,17 +129,16 @@ class AsyncRelay(_Relay, httpx2.AsyncByteStream):
             await self._reply.aclose()
         yield rest
 
-    def start(self) -> "AsyncRelay":
+    def start(self) -> None:
         self._items: asyncio.Queue[Item] = asyncio.Queue()
         pump = asyncio.create_task(self._pump())
         _pumps.add(pump)
         pump.add_done_callback(_pumps.discard)
         pump.add_done_callback(lambda _: self._exchange.close())  # It may be cancelled before it has begun.
-        return self
 
     async def _pump(self) -> None:
         try:
-            async for ready in self.chunks():
+            async for ready in self._chunks():
                 self._items.put_nowait(self._item(ready))
             self._items.put_nowait(None)
         except Exception as error:

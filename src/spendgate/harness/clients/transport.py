@@ -1,5 +1,6 @@
 """HTTP clients that hold every request against a budget before their inner client sends it."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ import httpx2
 from spendgate.calls.exchange import COUNT_TIMEOUT_S, NO_COUNT, Exchange, open_exchange
 from spendgate.calls.scope import Scope
 from spendgate.errors import SpendgateError
-from spendgate.harness.clients.streams import AsyncRelay, BlockingRelay, check_deadline
+from spendgate.harness.clients.streams import AsyncRelay, BlockingRelay, check_deadline, read_in_time
 from spendgate.metering.interface import Api, ReplyReader, Request
 from spendgate.metering.meter import Meter
 
@@ -91,10 +92,13 @@ class MeteredClient(httpx2.Client):
             with _closing_on_error(exchange):
                 reply = send(_with_body(request, exchange.admit_blocking(count), scope), stream=True)
                 reader = exchange.replied(reply.status_code, reply.headers)
-                relay = BlockingRelay(exchange, reader, reply, partial(self.binding.guard, scope))
-                if reader.streamed and stream:
-                    return _response(request, reply, stream=relay.start())
-                return _whole(request, reply, reader, b"".join(relay.chunks()))
+                if not reader.streamed:
+                    reader.feed(read_in_time(reply, scope))
+                    return _settled(exchange, reader, reply)
+                response = _relayed(reply, BlockingRelay(exchange, reader, reply, partial(self.binding.guard, scope)))
+                if not stream:
+                    response.read()
+                return response
 
     def close(self) -> None:
         super().close()
@@ -131,10 +135,14 @@ class AsyncMeteredClient(httpx2.AsyncClient):
             with _closing_on_error(exchange):
                 reply = await send(_with_body(request, await exchange.admit(count), scope), stream=True)
                 reader = exchange.replied(reply.status_code, reply.headers)
-                relay = AsyncRelay(exchange, reader, reply, partial(self.binding.guard, scope))
-                if reader.streamed and stream:
-                    return _response(request, reply, stream=relay.start())
-                return _whole(request, reply, reader, b"".join([chunk async for chunk in relay.chunks()]))
+                if not reader.streamed:
+                    async with asyncio.timeout(scope.time_left()):
+                        reader.feed(await reply.aread())
+                    return _settled(exchange, reader, reply)
+                response = _relayed(reply, AsyncRelay(exchange, reader, reply, partial(self.binding.guard, scope)))
+                if not stream:
+                    await response.aread()
+                return response
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -163,27 +171,31 @@ def _with_body(
         timeouts = extensions.get("timeout", {})
         clipped = {step: min(timeouts.get(step) or longest, longest) for step in ("connect", "write", "read", "pool")}
         extensions = {**extensions, "timeout": clipped}
-    elif body is request.content:
-        return request
-    headers = [header for header in request.headers.raw if header[0].lower() not in _FRAMING]
-    return httpx2.Request(request.method, url or request.url, headers=headers, content=body, extensions=extensions)
+    content = httpx2.ByteStream(body)  # Given as `content`, it would cost a tenth of a millisecond in header checks.
+    sent = httpx2.Request(
+        request.method, url or request.url, headers=request.headers, stream=content, extensions=extensions
+    )
+    sent.headers["content-length"] = str(len(sent.read()))
+    return sent
 
 
 def _count_request(request: httpx2.Request, exchange: Exchange, path: str, body: bytes) -> httpx2.Request:
     return _with_body(request, body, exchange.scope, exchange.base_url + path, COUNT_TIMEOUT_S)
 
 
-def _whole(request: httpx2.Request, reply: httpx2.Response, reader: ReplyReader, body: bytes) -> httpx2.Response:
+def _settled(exchange: Exchange, reader: ReplyReader, reply: httpx2.Response) -> httpx2.Response:
+    exchange.finish()
     if reader.refusal:
         raise reader.refusal
-    response = _response(request, reply, content=body)
-    response.elapsed = reply.elapsed
-    return response
+    return reply
 
 
-def _response(request: httpx2.Request, reply: httpx2.Response, **body: Any) -> httpx2.Response:
+def _relayed(reply: httpx2.Response, relay: BlockingRelay | AsyncRelay) -> httpx2.Response:
     headers = [header for header in reply.headers.raw if header[0].lower() not in _FRAMING]
-    return httpx2.Response(reply.status_code, headers=headers, request=request, extensions=reply.extensions, **body)
+    relay.start()
+    return httpx2.Response(
+        reply.status_code, headers=headers, stream=relay, request=reply.request, extensions=reply.extensions
+    )
 
 
 @cache
