@@ -81,7 +81,6 @@ class Service(Gateway):
             loop.add_signal_handler(number, lambda: self._cut_short() if ending.is_set() else ending.set())
         self._meter.prices.preload()
         gc.freeze()  # What is loaded by now stays, and need not be walked by each collection.
-        gc.set_threshold(20_000)  # At the usual 700, the objects of calls in flight are walked again and again.
         await self.start(listener)
         self._tell(greeting)
         await ending.wait()
