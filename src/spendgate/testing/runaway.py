@@ -19,11 +19,11 @@ def main() -> None:
         body = json.dumps({"model": "gpt-4o", "messages": messages}).encode()
         try:
             with urlopen(Request(url, body, headers)) as response:
-                said = json.load(response)["choices"][0]["message"]["content"]
+                plan = json.load(response)["choices"][0]["message"]["content"].partition("\n")[0]
         except HTTPError as error:
             sys.exit(f"agent, step {step}: HTTP {error.code} from the API. Giving up.")
-        print(f"agent, step {step}: {said}", flush=True)
-        messages.append({"role": "assistant", "content": said})
+        print(f"agent, step {step}: {plan}", flush=True)
+        messages.append({"role": "assistant", "content": plan})
 
 
 if __name__ == "__main__":
