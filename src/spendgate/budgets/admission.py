@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spendgate.budgets.limits import NOTHING, Amount, Caps
+from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps
 
 GENEROUS_TOKENS = 16_384
 SHARED_CEILING_TOKENS = 32_000
@@ -67,6 +67,8 @@ def decide(
     requested = demand.requested
     room = requested
     for balance in balances:
+        if balance.caps == NO_CAPS:
+            continue
         if reason := _no_bound(balance.caps, demand):
             return Refused(balance, 0 if balance.caps[0] is not None else 1, 0, reason)
         # Holds count as spent, or two concurrent calls could both claim the last dollar.

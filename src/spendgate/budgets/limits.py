@@ -10,8 +10,11 @@ from spendgate.errors import UsageError
 
 MAX_COUNT = 10**15
 
+_new = tuple.__new__  # Twice as fast as a named tuple's own constructor, and every call does a dozen of these sums.
+
 Caps = tuple[int | None, int | None, int | None, int | None]
 """A limit for each field of `Amount`, in its unit; `None` is unlimited."""
+NO_CAPS: Caps = (None, None, None, None)
 
 
 class Amount(NamedTuple):
@@ -23,10 +26,10 @@ class Amount(NamedTuple):
     tool_calls: int = 0
 
     def plus(self, other: "Amount") -> "Amount":
-        return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
+        return _new(Amount, (self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3]))
 
     def minus(self, other: "Amount") -> "Amount":
-        return Amount(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3])
+        return _new(Amount, (self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3]))
 
 
 NOTHING = Amount()

@@ -30,8 +30,11 @@ _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", def
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:
     """A place in the queue. A thread or task that has a hold open never waits, as it might wait for itself."""
-    may_wait = all(hold.entry or hold.orphaned for hold in _own_holds.get())
-    return Ticket(scope, quote, alone=alone, may_wait=may_wait, arrival=arrival)
+    return Ticket(scope, quote, alone=alone, may_wait=not _open_holds(), arrival=arrival)
+
+
+def _open_holds() -> list[Hold]:
+    return [hold for hold in _own_holds.get() if not (hold.entry or hold.orphaned)]
 
 
 async def admit(scope: Scope, quote: "Quote", *, alone: bool = False) -> Hold:
@@ -156,7 +159,7 @@ def _work(gate: Gate) -> None:
 def _result(ticket: Ticket) -> Hold | None:
     answer = ticket.answer
     if isinstance(answer, Hold):
-        _own_holds.set((answer, *(hold for hold in _own_holds.get() if not hold.entry)))
+        _own_holds.set((answer, *_open_holds()))
         return answer
     if isinstance(answer, Exception):
         if isinstance(answer, BudgetExceeded | DeadlineExceeded):

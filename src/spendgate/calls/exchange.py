@@ -94,9 +94,10 @@ class Exchange:
 
     def finish(self) -> bytes:
         """The reply has ended or torn. Settle it, and return what is still owed to the client."""
-        assert self.hold and self._reader
-        rest = self._reader.finish()
-        self.hold.settle(self._reader.outcome, overrun=self._reader.overrun)
+        reader, self._reader = self._reader, None  # It refers back to us, which would keep the request in memory.
+        assert self.hold and reader
+        rest = reader.finish()
+        self.hold.settle(reader.outcome, overrun=reader.overrun)
         return rest
 
     def close(self) -> Entry | None:

@@ -8,16 +8,16 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.admission import Balance, Granted, Refused, Wait, decide, is_cramped
+from spendgate.budgets.admission import Refused, Wait, decide, is_cramped
 from spendgate.budgets.records import UNSENT
 from spendgate.budgets.store.database import Busy
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import Posting, Shared
 from spendgate.calls import refusals
-from spendgate.calls.hold import Hold, worst_entry
-from spendgate.calls.policy import PolicyCheck
+from spendgate.calls.hold import Hold
 from spendgate.calls.scope import Account, Scope
-from spendgate.errors import BudgetExceeded, StoreError, UsageError
+from spendgate.calls.standing import Standing, lineage
+from spendgate.errors import UsageError
 
 if TYPE_CHECKING:
     from spendgate.metering.interface import Quote
@@ -117,7 +117,7 @@ class Gate:
         """Pass a settlement on to the store and to whoever waits. Called under the lock."""
         call_id, _, runs, budgets = hold.posting
         if self.store and hold.entry and (runs or budgets):
-            open_runs = tuple(scope.journal_id for scope in hold.scope.chain if scope.journal_id)
+            open_runs = runs and tuple(scope.journal_id for scope in hold.scope.chain if scope.journal_id)
             self.store.settle(Posting(call_id, hold.entry, open_runs, budgets))
         self._nudge()
 
@@ -125,7 +125,7 @@ class Gate:
         """A named budget and its ancestors, as they stand."""
         assert self.store
         with self.store.transaction() as transaction:
-            return _lineage(transaction.lineages([name]), [name])
+            return lineage(transaction.lineages([name]), [name])
 
     def pin(self, scope: Scope, budgets: Iterable[Shared]) -> None:
         """Also hold the scope to these budgets as they stand now, so that no change to the store gives it more."""
@@ -164,79 +164,26 @@ class Gate:
                     answers[ticket] = error
 
     def _answer(self, ticket: Ticket, shared: dict[str, Shared], now: float, awaited: set[object]) -> Answer | None:
-        scope, quote, demand = ticket.scope, ticket.quote, ticket.quote.demand
-        if obstacle := scope.obstacle():
+        if obstacle := ticket.scope.obstacle():
             return obstacle
-        chain = scope.chain
-        named = _lineage(shared, scope.shared) if scope.shared else []
-        pinned = [_pinned(each, name, shared, now) for each in chain for name in each.pinned]
-        checks = [PolicyCheck(each, each.policy, quote, now) for each in chain if each.policy]
-        budgets: list[object] = [*chain, *(n.balance.name for n in named), *pinned, *(c.scope for c in checks)]
-        balances = [each.balance for each in chain] + [n.balance for n in named]
-        balances += [account.balance for account in pinned] + [check.balance for check in checks]
-        step = _step(scope, balances)
-
-        verdict = decide(balances, demand, may_wait=ticket.may_wait, alone=ticket.alone)
+        demand, standing = ticket.quote.demand, Standing(ticket.scope, ticket.quote, shared, now)
+        verdict = decide(standing.balances, demand, may_wait=ticket.may_wait, alone=ticket.alone)
         if ticket.may_tighten and is_cramped(verdict, demand):
-            out_of_calls = isinstance(verdict, Refused) and verdict.field > 1 and not checks
+            out_of_calls = isinstance(verdict, Refused) and verdict.field > 1 and not standing.checks
             if not out_of_calls:
                 return Cramped()
         if isinstance(verdict, Refused):
-            for check in checks:
+            for check in standing.checks:
                 if verdict.balance is check.balance and (objection := check.objection(demand.floor(ticket.alone))):
-                    return refusals.against_policy(check.scope.name, objection, step)
-            return refusals.exhausted(verdict, step)
+                    return refusals.against_policy(check.scope.name, objection, standing.step)
+            return refusals.exhausted(verdict, standing.step)
         if isinstance(verdict, Wait):
-            awaited.update(budgets[index] for index in verdict.short)
+            awaited.update(standing.budgets[index] for index in verdict.short)
             return None
-        if ticket.may_wait and not awaited.isdisjoint(budgets):
+        if awaited and ticket.may_wait and not awaited.isdisjoint(standing.budgets):
             return None
-        for check in checks:  # The search for room supposes that less output never breaks an assert.
+        for check in standing.checks:  # The search for room supposes that less output never breaks an assert.
             if objection := check.objection(verdict.limit):
-                return refusals.against_policy(check.scope.name, objection, step)
-
-        posting = self._posting(ticket, verdict, named, step, now)
-        holds_tool_calls = any(budget.balance.caps[3] is not None for budget in named) or any(
-            each.journal_id and (each.caps[3] is not None or each.policy) for each in chain
-        )
-        hold = Hold(scope, [*chain, *pinned], balances, verdict.limit, posting, holds_tool_calls)
-        for budget in named:
-            balance = budget.balance._replace(held=budget.balance.held.plus(hold.amount))
-            shared[balance.name] = budget._replace(balance=balance)
-        return hold
-
-    def _posting(self, ticket: Ticket, granted: Granted, named: list[Shared], step: int, now: float) -> Posting:
-        entry = worst_entry(ticket.quote, granted.limit, step, now)
-        if any(a > b for a, b in zip(entry.amount, ticket.quote.demand.at(granted.limit), strict=True)):
-            raise BudgetExceeded(f"refused at step {step}: the call's worst case is above the bound that it declared")
+                return refusals.against_policy(check.scope.name, objection, standing.step)
         call_id = f"{int(now * 1e6):014x}{next(_arrivals):010x}{self.store.owner}" if self.store else ""
-        runs = tuple(scope.journal_id for scope in ticket.scope.chain if scope.journal_id)
-        return Posting(call_id, entry, runs, tuple((n.balance.name, n.period.start) for n in named))
-
-
-def _lineage(shared: dict[str, Shared], names: Iterable[str]) -> list[Shared]:
-    found: dict[str, Shared] = {}
-    for first in names:
-        name: str | None = first
-        while name is not None and name not in found:
-            if name not in shared:
-                raise StoreError(f"there is no budget named {name!r}; `spendgate budget set NAME` creates one")
-            found[name], name = shared[name], shared[name].parent
-    return list(found.values())
-
-
-def _pinned(scope: Scope, name: str, shared: dict[str, Shared], now: float) -> Account:
-    account, period = scope.pinned[name]
-    if now >= period.end:
-        period = shared[name].period
-        account = Account(account.name, account.caps, resets=period.resets)
-        scope.pinned[name] = account, period
-    return account
-
-
-def _step(scope: Scope, balances: list[Balance]) -> int:
-    """A run counts its own steps. A token's scope has no history of its own, so its named budget counts."""
-    if scope.counts_steps or len(balances) == len(scope.chain):
-        return scope.step
-    balance = balances[len(scope.chain)]
-    return balance.spent.model_calls + balance.held.model_calls + 1
+        return Hold(ticket.scope, ticket.quote, verdict.limit, standing, call_id, now)

@@ -1,16 +1,17 @@
 """A call's claim on its budgets, from the grant to the one settlement that ends it."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.admission import Balance, Demand, Refused, decide
+from spendgate.budgets.admission import Demand, Refused, decide
 from spendgate.budgets.limits import NOTHING, Amount
 from spendgate.budgets.records import Entry, Line, Outcome
 from spendgate.budgets.store.transaction import Posting
 from spendgate.calls import refusals
-from spendgate.calls.scope import Account, Scope
+from spendgate.calls.scope import Scope
+from spendgate.errors import BudgetExceeded
 
 if TYPE_CHECKING:
+    from spendgate.calls.standing import Standing
     from spendgate.metering.interface import Quote
 
 
@@ -34,28 +35,28 @@ class Hold:
     """Made by the gate, under its lock. The call may be sent with an output limit of `limit`."""
 
     def __init__(
-        self,
-        scope: Scope,
-        accounts: Sequence[Account],
-        balances: Sequence[Balance],
-        limit: int,
-        posting: Posting,
-        holds_tool_calls: bool,
+        self, scope: Scope, quote: "Quote", limit: int, standing: "Standing", call_id: str, now: float
     ) -> None:
         self.scope = scope
         self.limit = limit
-        self.worst = posting.entry
-        self.amount = self.worst.amount
-        self.posting = posting
+        self.worst = worst_entry(quote, limit, standing.step, now)
+        self.amount = amount = self.worst.amount
+        declared = quote.demand.at(limit)
+        if amount.nano_usd > declared.nano_usd or amount.tokens > declared.tokens:
+            raise BudgetExceeded(f"refused at step {standing.step}: its worst case is above the bound that it declared")
+        self.posting = Posting(call_id, self.worst, standing.journals, standing.periods)
         self.entry: Entry | None = None  # Set by the settlement.
         self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
-        self.caps_dollars = any(balance.caps[0] is not None for balance in balances)
-        self.caps_tokens = any(balance.caps[1] is not None for balance in balances)
-        self.holds_tool_calls = holds_tool_calls  # Then each tool call needs a durable hold of its own.
-        self._accounts = accounts
+        self.holds_tool_calls = standing.holds_tool_calls
+        self.caps_dollars = self.caps_tokens = False
+        for balance in standing.balances:
+            self.caps_dollars |= balance.caps[0] is not None
+            self.caps_tokens |= balance.caps[1] is not None
+        self._accounts = standing.accounts
         self._tool_calls = 0
-        for account in accounts:
-            account.held = account.held.plus(self.amount)
+        standing.hold(amount)
+        for account in standing.accounts:
+            account.held = account.held.plus(amount)
         for each in scope.chain:
             each.holds[self] = None
 
@@ -86,29 +87,33 @@ class Hold:
         gate = self.scope.gate
         with gate.lock:
             if self.entry is None:
-                self.entry = entry = self._entry(outcome, overrun)
-                held = self.amount.plus(Amount(tool_calls=self._tool_calls))
-                charged = NOTHING if entry.state == "unsent" else entry.amount
+                self.entry, charged = self._charge(outcome, overrun)
+                held = self.amount.plus(Amount(tool_calls=self._tool_calls)) if self._tool_calls else self.amount
                 for account in self._accounts:
                     account.held = account.held.minus(held)
                     account.spent = account.spent.plus(charged)
                 for scope in self.scope.chain:
                     del scope.holds[self]
-                    if entry.state != "unsent":
-                        scope.record(entry)
-                    if entry.breach:
-                        scope.breached(refusals.breached(scope.name, entry, *self.amount[:2]))
+                    if outcome.state != "unsent":
+                        scope.record(self.entry)
+                    if self.entry.breach:
+                        scope.breached(refusals.breached(scope.name, self.entry, *self.amount[:2]))
                 gate.settled(self)
             return self.entry
 
-    def _entry(self, outcome: Outcome, overrun: bool) -> Entry:
+    def _charge(self, outcome: Outcome, overrun: bool) -> tuple[Entry, Amount]:
         step, at, label, lines, _, model_calls, tool_calls, lowered_to, _, _, unpriced = self.worst
-        if outcome.state != "assumed":
+        state = outcome.state
+        if state != "assumed":
             lines = outcome.lines or (Line(lines[0].model, lines[0].rates),)
-        breach = (self.caps_dollars and sum(line.nano_usd for line in lines) > self.amount.nano_usd) or (
-            self.caps_tokens and sum(line.tokens for line in lines) > self.amount.tokens
-        )
-        breach = breach or (overrun and outcome.state == "assumed")
         cut = outcome.hit_limit and lowered_to is not None
         tool_calls += self._tool_calls
-        return Entry(step, at, label, lines, outcome.state, model_calls, tool_calls, lowered_to, cut, breach, unpriced)
+        entry = Entry(step, at, label, lines, state, model_calls, tool_calls, lowered_to, cut, False, unpriced)
+        charged = NOTHING if state == "unsent" else entry.amount
+        if (
+            (self.caps_dollars and charged.nano_usd > self.amount.nano_usd)
+            or (self.caps_tokens and charged.tokens > self.amount.tokens)
+            or (overrun and state == "assumed")
+        ):
+            entry = entry._replace(breach=True)
+        return entry, charged

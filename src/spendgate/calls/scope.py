@@ -84,7 +84,8 @@ class Scope(Account):
 
     def time_left(self) -> float | None:
         """Seconds until the nearest deadline of this scope or an ancestor; negative once it has passed."""
-        return min((s.expires - s.clock() for s in self.chain if s.expires is not None), default=None)
+        left = [scope.expires - scope.clock() for scope in self.chain if scope.expires is not None]
+        return min(left) if left else None
 
     def obstacle(self) -> SpendgateError | None:
         """What bars any call at all, whatever it would cost."""

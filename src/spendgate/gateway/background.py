@@ -53,12 +53,13 @@ class BackgroundGateway:
     async def _serve(self) -> None:
         import asyncio
 
+        from spendgate.gateway.loop import warm_up
         from spendgate.gateway.server import Gateway
 
         gateway = Gateway(self._upstreams, self._meter, self._authorize)
         self.own_logins = gateway.own_logins
         if self._grace_s is None:
-            self._meter.prices.preload()
+            warm_up(self._meter)
         await gateway.start(self._listener)
         self._stop_reader.setblocking(False)
         await asyncio.get_running_loop().sock_recv(self._stop_reader, 1)

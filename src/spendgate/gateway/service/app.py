@@ -1,7 +1,6 @@
 """The gateway for many holders of tokens, who share the providers' keys and must not see each other."""
 
 import asyncio
-import gc
 import re
 import signal
 import socket
@@ -18,6 +17,7 @@ from spendgate.calls.gate import Gate
 from spendgate.calls.scope import Scope
 from spendgate.errors import BudgetExceeded, SpendgateError, StoreError
 from spendgate.gateway.downstream import Downstream
+from spendgate.gateway.loop import warm_up
 from spendgate.gateway.routes import Route
 from spendgate.gateway.server import Gateway
 from spendgate.gateway.service.access import Access
@@ -79,8 +79,7 @@ class Service(Gateway):
         loop, ending = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, lambda: self._cut_short() if ending.is_set() else ending.set())
-        self._meter.prices.preload()
-        gc.freeze()  # What is loaded by now stays, and need not be walked by each collection.
+        warm_up(self._meter)
         await self.start(listener)
         self._tell(greeting)
         await ending.wait()
