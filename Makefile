@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-agents soak bench
+.PHONY: demo test lint test-agents soak bench docs
 
 demo: .venv/installed
 	$(BIN)/spendgate demo
@@ -23,6 +23,9 @@ soak: .venv/dev-installed
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks
+
+docs: .venv/dev-installed
+	$(BIN)/python -m tests.command_reference
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,86 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from spendgate.testing import FakeProvider, Reply
+from tests import command_reference
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+AGENT = """
+import openai
+client = openai.OpenAI()
+for _ in range(3):
+    client.responses.create(model="gpt-4o", input="Go on.", max_output_tokens=2000)
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def provider():
+    with FakeProvider(Reply(tokens=2000)) as provider:
+        yield provider
+
+
+@pytest.fixture
+def execute(provider, tmp_path):
+    (tmp_path / "my_agent.py").write_text(AGENT)
+
+    def execute(*command, **env):
+        env = {**os.environ, **provider.env, **env}
+        return subprocess.run(command, cwd=tmp_path, env=env, input="", capture_output=True, text=True)
+
+    return execute
+
+
+@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/python.md", "python"), ids=len)
+def test_a_python_example_runs_within_its_cap(execute, provider, code):
+    result = execute(sys.executable, "-c", code)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert 0 < provider.bill <= Decimal("0.50")
+
+
+def test_the_first_command_caps_an_agent(execute, provider):
+    command = blocks("docs/run.md", "sh")[0]
+    assert command.strip() in (ROOT / "README.md").read_text()
+    result = execute("sh", "-c", command)
+    assert result.returncode == 0
+    assert f"${provider.bill.normalize()} of $2.00" in result.stderr
+
+
+@pytest.mark.parametrize(("cap", "code"), [("1", 0), ("0.04", 3)])
+def test_the_ci_recipe_fails_only_when_the_cap_interferes(execute, provider, cap, code):
+    result = execute("sh", "-ec", blocks("docs/run.md", "sh")[-1], CAP=cap)
+    assert result.returncode == code
+    assert "0 problems" in result.stdout and "gpt-4o" in result.stdout
+    assert provider.bill <= Decimal(cap)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="argparse lays out its help differently from 3.13 on")
+def test_the_command_reference_is_current():
+    assert command_reference.PAGE.read_text() == command_reference.page(), "run `make docs`"
+
+
+def test_every_command_has_an_example_in_its_help():
+    assert [name for name, text in command_reference.helps() if "\nexample:\n" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^(`{3,}).*?^\1|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
