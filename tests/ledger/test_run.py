@@ -207,3 +207,27 @@ def test_rules_that_look_across_rows_are_kept_true():
 def test_a_run_does_not_start_on_what_it_cannot_trust(opening, message):
     with pytest.raises(LedgerError, match=message):
         start(opening, max_usd=1)
+
+
+@pytest.mark.parametrize(
+    "rule", ["assert COUNT(Step) <= 9", "rows = COUNT(Cost)\nleft = 9 - rows\nassert left >= 0"], ids=["plain", "named"]
+)
+def test_an_assert_that_counts_rows_counts_calls(rule):
+    ledger = start(with_rule(SESSION, rule))
+    entry = call(written=4000, read=10_000, fee=10_000_000)
+    admitted = 0
+    while not ledger.objection([call(written=14_000, fee=10_000_000)]):
+        ledger.add(entry)
+        admitted += 1
+    document = b"".join(ledger.render())
+    assert (admitted, problems(document)) == (4, [])
+    assert (value(document, "calls.spent") - Decimal("0.4266")) * 10**9 == 4 * entry.amount.nano_usd
+
+
+@given(entries)
+def test_a_call_as_one_row_costs_what_its_lines_do(entry):
+    opening = with_rule(SESSION, "assert COUNT(Step) <= 6").replace(b"default 2.00", b"default 9000000.00")
+    document = run(opening, [entry])
+    assert problems(document) == []
+    cost = value(document, "calls.spent") - Decimal("0.4266")
+    assert abs(cost - Decimal(entry.amount.nano_usd) / 10**9) <= Decimal("0.0004")  # The document rounds each row.

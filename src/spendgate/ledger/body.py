@@ -8,9 +8,10 @@ from spendgate.budgets.money import usd_text
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.ledger import seal, template
 from spendgate.ledger.book import Book, split_lines
-from spendgate.ledger.cells import CALL_COLUMNS
+from spendgate.ledger.cells import AMOUNT_COLUMNS, CALL_COLUMNS
 from spendgate.ledger.rows import Layout, Row
 from spendgate.vmark import Edit, Evaluation
+from spendgate.vmark.names import dependencies, reduced
 
 CHUNK_BYTES = 2**16
 BATCH = 1000  # Entries turned into cells at a time, which bounds the memory of a long export.
@@ -23,7 +24,8 @@ class Body:
 
     def __init__(self, book: Book) -> None:
         self._book = book
-        self._layout = Layout(book.inputs, [name for name, column in book.sheet.columns.items() if column.is_read])
+        read = [name for name, column in book.sheet.columns.items() if column.is_read]
+        self._layout = Layout(book.inputs, read, one_row=_depends_on_rows(book))
         rules = {(s.sheet, seal.spelling(s.source)) for s in book.document.statements if s.kind != "param"}
         standard = {(sheet, seal.spelling(rule)) for sheet, rule in template.standard_rules()}
         has_units = any(any(book.decoration(header)) for header in book.sheet.columns)
@@ -94,3 +96,17 @@ class Body:
         if self._chunks and len(self._chunks[-1]) < CHUNK_BYTES:
             text = self._chunks.pop() + text
         self._chunks.append(text)
+
+
+def _depends_on_rows(book: Book) -> bool:
+    """Whether an assert, such as `COUNT(Step) <= 50`, could hold for a call as one row and fail for it as several."""
+    amounts = {book.sheet.columns.get(header) for header in AMOUNT_COLUMNS}
+    asserted = {statement for statement in book.document.statements if statement.kind == "assert"}
+    for statement in reversed(book.document.order):
+        if statement in asserted:
+            asserted.update(dependencies(statement))
+    for node in (node for statement in asserted for node in statement.nodes):
+        column = (argument := reduced(node)) and argument.target
+        if column and column.sheet == "calls" and not (node.value in ("SUM", "MAX") and column in amounts):
+            return True
+    return False

@@ -7,6 +7,7 @@ TOKEN_COLUMNS = ("InputTok", "CacheWriteTok", "CacheReadTok", "OutputTok")  # In
 RATE_COLUMNS = ("InCostPerM", "CacheWritePerM", "CacheReadPerM", "OutCostPerM")
 TEXT_COLUMNS = ("Step", "Time", "Label", "Model", "Note")
 CALL_COLUMNS = (*TEXT_COLUMNS, *TOKEN_COLUMNS, *RATE_COLUMNS, "Fee", "ModelCalls", "ToolCalls", "Cost")
+AMOUNT_COLUMNS = (*TOKEN_COLUMNS, "ModelCalls", "ToolCalls", "Cost")  # Those that count against a limit.
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
 # For each field of `Amount`: its total in sheet `calls`, and its cap in sheet `rates`.

@@ -1,7 +1,7 @@
 """A call's record as rows of whatever columns a ledger has."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 
 from spendgate.budgets.money import usd_text
@@ -11,11 +11,15 @@ from spendgate.ledger.cells import RATE_COLUMNS, TIME_FORMAT, TOKEN_COLUMNS, as_
 Row = dict[str, str]
 """Cells by header, as they stand in the file."""
 
+Priced = list[tuple[int, int]]
+"""Counts of tokens, each with its rate."""
+
 MAX_NAME_CHARS = 200
 
 STATE_NOTES: dict[State, str] = {"assumed": "charged its whole hold", "rejected": "rejected", "unsent": "unsent"}
 CACHE_PARTS = ((1, "cache write"), (2, "cache read"))
 FEE_PART = "fee as one token"
+BLENDED = "average rates"
 
 
 def time_text(seconds: float) -> str:
@@ -35,9 +39,13 @@ def notes(entry: Entry) -> list[str]:
 
 
 class Layout:
-    """Fits entries to a table. `read` names the columns that formulas read, whose text must stand as it is."""
+    """Fits entries to a table. `read` names the columns that formulas read, whose text must stand as it is.
 
-    def __init__(self, headers: Collection[str], read: Collection[str]) -> None:
+    With `one_row`, a call that would take a row per rate takes one, at its average rates.
+    """
+
+    def __init__(self, headers: Collection[str], read: Collection[str], *, one_row: bool) -> None:
+        self._one_row = one_row
         self._headers = frozenset(headers)
         self._read = frozenset(read)
         self._missing = [
@@ -50,30 +58,36 @@ class Layout:
         for line in entry.lines:
             for part, piece in self._pieces(line):
                 rows.append(self._row(entry, piece, [part] if part else remarks, first=not rows))
+        if self._one_row and len(rows) > 1:
+            return [self._row(entry, self._merged(entry, _average_rate), [*remarks, BLENDED], first=True)]
         return rows
 
     def worst_case(self, entry: Entry) -> Row:
         """The call as one row that costs no less than it does, so that a limit on a row bounds the whole call."""
-        counts, rates = [0] * 4, list(entry.lines[0].rates)
+        return self._row(entry, self._merged(entry, _dearest_rate), notes(entry), first=True)
+
+    def most_rows(self, entry: Entry) -> int:
+        """How many rows this worst case may take once its real usage is known."""
+        if self._one_row:
+            return 1
+        fee_rows = 0 if "Fee" in self._headers else sum(line.fee_nano != 0 for line in entry.lines)
+        return sum(1 + len(self._missing) * any(line.rates) for line in entry.lines) + fee_rows
+
+    def _merged(self, entry: Entry, rate_of: Callable[[Priced], int]) -> Line:
+        """All its lines as one. What has no column of its own counts as input."""
+        columns: list[Priced] = [[(0, rate)] for rate in entry.lines[0].rates]
         missing = dict(self._missing)
         for line in entry.lines:
             for kind, (tokens, rate) in enumerate(zip(line[2:6], line.rates, strict=True)):
                 if tokens:
-                    column = 0 if kind in missing else kind
-                    counts[column] += tokens
-                    rates[column] = max(rates[column], rate)
+                    columns[0 if kind in missing else kind].append((tokens, rate))
+        fresh, written, read, output = (sum(tokens for tokens, _ in column) for column in columns)
+        rates = list(map(rate_of, columns))
         fee_nano = sum(line.fee_nano for line in entry.lines)
-        if fee_nano > 0 and "Fee" not in self._headers:
-            counts[0] += 1
-            rates[0] -= -fee_nano * 1_000_000 // counts[0]
-        fresh, written, read, output = counts
-        line = Line(entry.lines[0].model, Rates._make(rates), fresh, written, read, output, fee_nano)
-        return self._row(entry, line, notes(entry), first=True)
-
-    def most_rows(self, entry: Entry) -> int:
-        """How many rows this worst case may take once its real usage is known."""
-        fee_rows = 0 if "Fee" in self._headers else sum(line.fee_nano != 0 for line in entry.lines)
-        return sum(1 + len(self._missing) * any(line.rates) for line in entry.lines) + fee_rows
+        if fee_nano and "Fee" not in self._headers:
+            rates[0] = _average_rate([(fresh, rates[0]), (1, fee_nano * 1_000_000)])
+            fresh += 1
+        return Line(entry.lines[0].model, Rates._make(rates), fresh, written, read, output, fee_nano)
 
     def _pieces(self, line: Line) -> Iterator[tuple[str, Line]]:
         """The line, then a row of plain input for each rate that has no columns, so that the Cost rule stays true."""
@@ -106,6 +120,16 @@ class Layout:
         row.update(zip(TOKEN_COLUMNS, map(str, line[2:6]), strict=True))
         row.update(zip(RATE_COLUMNS, rate_cells(line.rates), strict=True))
         return row
+
+
+def _dearest_rate(priced: Priced) -> int:
+    return max(rate for _, rate in priced)
+
+
+def _average_rate(priced: Priced) -> int:
+    """Rounded up."""
+    total = sum(tokens for tokens, _ in priced)
+    return -(-sum(tokens * rate for tokens, rate in priced) // total) if total else priced[0][1]
 
 
 @lru_cache(maxsize=1024)
