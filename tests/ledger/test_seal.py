@@ -3,6 +3,7 @@ import re
 import pytest
 
 from spendgate import ledger as api
+from spendgate.errors import LedgerError
 from tests.ledger.samples import SESSION, call, formatted, notes, problems, row, run, start, with_rule
 
 CALLS = [call(1), call(2, output=900, label="a|b"), call(3, model="gpt-4o")]
@@ -114,6 +115,23 @@ def test_rows_after_the_last_seal_are_reported(tmp_path):
     (tmp_path / "run.md").write_bytes(LEDGER)
     api.record(tmp_path / "run.md", row(tokens=-1000))
     assert "1 row was added after the last run" in notes((tmp_path / "run.md").read_bytes())[0]
+
+
+def test_later_rows_cannot_take_back_spend_that_the_receipts_digest_vouches_for(tmp_path):
+    path = tmp_path / "run.md"
+    path.write_bytes(LEDGER)
+    api.gate(path, row(tokens=5000), append=True)
+    api.record(path, row(tokens=-5000))
+    assert problems(path.read_bytes(), digest_of(LEDGER)) == []
+    api.record(path, row(tokens=-1000))
+    sealed_again = run(path.read_bytes())
+    assert problems(path.read_bytes(), digest_of(LEDGER)) == problems(sealed_again, digest_of(LEDGER)) == ["SEAL"]
+    assert problems(sealed_again, digest_of(sealed_again)) == []
+
+
+def test_a_mistyped_cap_is_named_as_what_broke_the_seal():
+    with pytest.raises(LedgerError, match=r"reordered \(.*\$"):
+        start(LEDGER.replace(b"default 2.00", b"default $5"))
 
 
 def test_a_document_that_only_talks_about_seals_has_none():

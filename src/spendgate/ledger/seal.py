@@ -10,8 +10,9 @@ from hashlib import sha256
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from spendgate.ledger.cells import AMOUNT_COLUMNS
 from spendgate.ledger.marker import RUNS, read_marker
-from spendgate.vmark import Document, Finding, Sheet, Statement, canonical
+from spendgate.vmark import Document, Finding, Sheet, Statement, canonical, read_number
 from spendgate.vmark.findings import counted
 
 _COUNT = "([0-9]{1,18})"
@@ -143,7 +144,8 @@ def verify(document: Document) -> list[SealedRun]:
         if not done <= run.facts.rows <= len(calls.table):
             raise BrokenSeal(f"run {number} sealed {counted(run.facts.rows, 'row')}, and there are {len(calls.table)}")
         if (places := rules.find(run.facts.rules)) is None:
-            raise BrokenSeal(f"a rule or assert that run {number} sealed was changed, removed or reordered")
+            typo = next((f" ({found.message})" for found in document.findings if found.code == "TYPE"), "")
+            raise BrokenSeal(f"a rule or assert that run {number} sealed was changed, removed or reordered{typo}")
         if usurper := rules.usurper(places):
             raise BrokenSeal(f"`{usurper.id}` was added after run {number}, whose rules read that name; rename it")
         rows.add(islice(unread, run.facts.rows - done))
@@ -182,6 +184,8 @@ def findings(document: Document, expected: str | None) -> list[Finding]:
         if expected is not None and (expected := expected.strip().lower()) not in digests:
             has = f"its latest is {digests[-1]}" if runs else "it has none"
             raise BrokenSeal(f"this file does not have the seal {expected[:64]!r}; {has}")
+        if expected is not None:
+            _require_no_offset(document.sheets["calls"], runs[digests.index(expected)].facts.rows)
     except BrokenSeal as broken:
         return [Finding("SEAL", str(broken))]
     notes = list(_advice(document, runs)) if runs else []
@@ -189,6 +193,20 @@ def findings(document: Document, expected: str | None) -> list[Finding]:
         covered = counted(runs[digests.index(expected)].facts.rows, "row")
         notes.insert(0, f"that seal vouches for the first {covered} only; later runs have gone on from it")
     return [Finding("NOTE", note) for note in notes]
+
+
+def _require_no_offset(calls: Sheet, sealed_rows: int) -> None:
+    """Whoever can add a negative row can also seal it with a run, so a later seal proves nothing here."""
+    from fractions import Fraction  # Exact at any width. `gate` never comes here, so it is spared the import.
+
+    assert calls.table is not None
+    for column in filter(None, map(calls.columns.get, AMOUNT_COLUMNS)):
+        later = filter(None, map(read_number, calls.table.texts(column.index)[sealed_rows:]))
+        if sum(Fraction(number.value) for number in later) < 0:
+            raise BrokenSeal(
+                f"the rows after row {sealed_rows} lower the total of {column.name} that this seal vouches for; "
+                "review them, and check with the digest of a run that has sealed them"
+            )
 
 
 def _advice(document: Document, runs: list[SealedRun]) -> Iterator[str]:
