@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from decimal import Decimal
 
 import pytest
 
@@ -73,6 +74,27 @@ async def test_a_run_keeps_no_more_than_its_enclosing_block_had_left(load):
     with spendgate.budget(max_model_calls=1):
         waiting = await harness.run("t", "pay them")
     assert stop(await answer(harness, waiting))[:2] == ("blocked", "budget_exceeded")
+
+
+@pytest.mark.parametrize("state", ["memory", "sqlite"])
+async def test_runs_that_outlast_their_block_share_what_it_had_left(project, paid, upstream, state):
+    models = "models: { provider: openai.chat, default: gpt-4o }"
+    harness = project.load(models, TOOLS, "tasks: { t: { tools: [pay] } }", f"state: {{ use: {state} }}")
+    upstream.reply = Reply(tokens=10, tool_calls=[ToolCall("pay", {"usd": 500})])
+    with spendgate.budget(max_usd="0.02"), spendgate.budget(max_usd=1):
+        waiting = [await harness.run("t", "pay them") for _ in range(4)]
+    upstream.reply = Reply(tokens=1500)
+    results = [await answer(harness, each) for each in waiting]
+    assert [result.status for result in results] == ["completed", "blocked", "blocked", "blocked"]
+    assert upstream.bill <= Decimal("0.02")
+
+
+async def test_a_run_that_outlasts_its_block_spends_from_the_block_that_answers_it(load):
+    harness = load()
+    with spendgate.budget(max_usd=1):
+        waiting = await harness.run("t", "pay them")
+    with spendgate.budget(max_model_calls=0):
+        assert stop(await answer(harness, waiting))[:2] == ("blocked", "budget_exceeded")
 
 
 async def test_an_answer_that_cannot_be_taken_leaves_the_request_open_and_only_one_wins(load, paid):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from decimal import Decimal
+from weakref import WeakKeyDictionary
 
 from spendgate.budgets.admission import Demand, Refused, decide
 from spendgate.budgets.limits import Limits
@@ -12,13 +13,15 @@ from spendgate.calls import refusals
 from spendgate.calls.hold import Hold
 from spendgate.calls.run import Location, Run, open_run
 from spendgate.calls.scope import Scope
-from spendgate.errors import BudgetExceeded, RunBlocked
+from spendgate.errors import BudgetExceeded, DeadlineExceeded, RunBlocked
 from spendgate.harness.clock import Clock, SystemClock
 from spendgate.harness.state import Progress, Runs, SqliteRuns
 from spendgate.harness.values import Usage
 
 ONE_MODEL_CALL = Demand(0, 1, 0, 0)
 ONE_TOOL_CALL = Demand(0, 0, 0, 0, model_calls=0, tool_calls=1)
+
+_remainders: WeakKeyDictionary[Scope, Scope] = WeakKeyDictionary()
 
 
 class Watched(Scope):
@@ -72,6 +75,18 @@ def open_budget(
     if progress.seconds_left is not None:
         run.expires = run.clock() + progress.seconds_left
     return run
+
+
+def continuation(scope: Scope) -> Scope:
+    """This budget or, once it has ended, one that holds what it had left for all the runs that paused inside it."""
+    with scope.gate.lock:
+        if not isinstance(scope.obstacle(), BudgetExceeded | DeadlineExceeded):
+            return scope
+        if scope not in _remainders:
+            parent = continuation(scope.ancestors[0]) if scope.ancestors else None
+            limits, spent = scope.limits._replace(deadline=None), scope.spent.plus(scope.held)
+            _remainders[scope] = Scope(scope.gate, scope.name, limits, parent=parent, spent=spent)
+        return _remainders[scope]
 
 
 def usage_of(entry: Entry) -> tuple[Usage, int]:

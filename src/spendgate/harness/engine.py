@@ -211,12 +211,19 @@ class Engine:
         hint = f"in {self._runs.path}" if isinstance(self._runs, SqliteRuns) else "here; see `state.use: sqlite`"
         raise NotFound(f"there is no run {run_id} {hint}")
 
+    def _parent_after_pause(self, run_id: str) -> Scope | None:
+        """The budget that it paused in, unless that has ended and the answer comes from inside another."""
+        outer, here = self._paused_in.get(run_id), CURRENT.get()
+        if outer is None:
+            return here
+        going_on = accounts.continuation(outer)
+        return going_on if going_on is outer or here is None or here in outer.chain else here
+
     def _reopen(self, saved: Saved, progress: Progress) -> RunContext:
         """Take a claimed run up again. After a crash, the journal knows of calls that the saved state does not."""
         with suppress(NotFound):  # The spec may have been tightened while the run waited.
             progress.limits = progress.limits.tightest(self.app.effective.run_budget(progress.task))
-        outer = self._paused_in.pop(progress.run_id, None)
-        ctx = self.context(progress, outer if outer and not outer.obstacle() else CURRENT.get())
+        ctx = self.context(progress, self._parent_after_pause(progress.run_id))
         ctx.trace, ctx.keep = list(saved.result.trace), True
         if saved.running:
             lost = ctx.run.spent.minus(progress.spent)
@@ -227,5 +234,6 @@ class Engine:
         except SpendgateError:
             ctx.run.close(keep=True)
             raise
+        self._paused_in.pop(progress.run_id, None)
         self._live[progress.run_id] = ctx
         return ctx
