@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -95,6 +96,13 @@ async def test_a_run_that_outlasts_its_block_spends_from_the_block_that_answers_
         waiting = await harness.run("t", "pay them")
     with spendgate.budget(max_model_calls=0):
         assert stop(await answer(harness, waiting))[:2] == ("blocked", "budget_exceeded")
+
+
+async def test_ids_may_be_numbers_or_uuids(load):
+    harness, key = load(), uuid.UUID(int=1)
+    waiting = await harness.run("t", "pay them", principal=Principal(7, roles=[3]), tenant=42, idempotency_key=key)
+    assert (await answer(harness, waiting, approver=Principal(8, roles=["manager"]))).ok
+    assert (await harness.run("t", "pay them", tenant=42, idempotency_key=key)).run_id == waiting.run_id
 
 
 async def test_an_answer_that_cannot_be_taken_leaves_the_request_open_and_only_one_wins(load, paid):

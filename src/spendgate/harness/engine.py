@@ -22,7 +22,7 @@ from spendgate.harness.current import CURRENT
 from spendgate.harness.lifecycle import Ending
 from spendgate.harness.state import Progress, Saved, SqliteRuns
 from spendgate.harness.threads import call_app
-from spendgate.harness.values import Budget, Decision, Principal, RunResult, RunStatus, Usage, as_data
+from spendgate.harness.values import Budget, Decision, Principal, RunResult, RunStatus, Usage, as_data, as_text
 
 POLL_S = 0.02
 
@@ -32,7 +32,9 @@ Overrides = Mapping[str, object] | Budget | Limits | None
 def as_principal(who: Principal | str) -> Principal:
     if not isinstance(who, Principal):
         return Principal(str(who))
-    return Principal(who.id, (who.roles,) if isinstance(who.roles, str) else tuple(who.roles), as_data(who.attrs))
+    # Saved state reads back only text here, and an app's ids are often numbers.
+    roles = (who.roles,) if isinstance(who.roles, str) else who.roles
+    return Principal(str(who.id), tuple(as_text(as_data(role)) for role in roles), as_data(who.attrs))
 
 
 class Engine:
@@ -70,7 +72,7 @@ class Engine:
             limits,
             self.clock.now(),
             as_principal(principal),
-            tenant,
+            str(tenant),
             dict(attributes or ()),
             None if ledger is None else os.path.abspath(ledger),
             tuple(name for name in (parent, self._parent) if name is not None),
@@ -88,7 +90,9 @@ class Engine:
         self._runs.claim(progress.run_id)
         ctx = None
         try:
-            key = None if idempotency_key is None else json.dumps([progress.tenant, progress.task, idempotency_key])
+            key = (
+                None if idempotency_key is None else json.dumps([progress.tenant, progress.task, str(idempotency_key)])
+            )
             first = self._runs.first_with(key) if key else None
             if first is None:
                 ctx = self.context(progress, CURRENT.get())
@@ -153,7 +157,8 @@ class Engine:
         return await self.answer(result.run_id, result.approval.approval_id, answer)
 
     async def answer(self, run_id: str, approval_id: str, decision: Decision) -> RunResult:
-        decision = decision.replace(approver=as_principal(decision.approver))
+        reason = None if decision.reason is None else str(decision.reason)
+        decision = decision.replace(approver=as_principal(decision.approver), reason=reason)
         closed = NotFound(f"{run_id} is not waiting for the approval {approval_id}; it may have been answered already")
         if not self._runs.claim(run_id):
             raise closed
