@@ -11,12 +11,15 @@ from spendgate.errors import LedgerError
 from spendgate.ledger import files
 from spendgate.ledger.cells import CAPS, TOTALS, one_line, table_row
 from spendgate.ledger.marker import read_marker
-from spendgate.vmark import Edit, Evaluation, Finding, Tally
+from spendgate.vmark import MAX_BYTES, Edit, Evaluation, Finding, Tally
 from spendgate.vmark.cells import cell_edits, decoration_of, review_cells
+from spendgate.vmark.table import MAX_CELLS
 from spendgate.vmark.values import BARE, Decoration
 
 if TYPE_CHECKING:
     from spendgate.ledger.seal import SealedRun
+
+_FULL = 0.9  # Of what can be read. The rest is for calls that were admitted and are not yet recorded.
 
 
 class Book:
@@ -67,6 +70,18 @@ class Book:
     def steps(self) -> int:
         """The number of its last step. A run may take several rows for one; any other row is a step."""
         return len(self.table) + (self.runs[-1].facts.steps - self.runs[-1].facts.rows if self.runs else 0)
+
+    def share_used(self, size_bytes: int, rows: int) -> float:
+        """Of the largest ledger that can be read, if this one had that size and that many calls' rows."""
+        return max(size_bytes / MAX_BYTES, (rows + 2) * (len(self.table.headers) + 1) / MAX_CELLS)
+
+    def why_full(self, size_bytes: int, rows: int) -> str | None:
+        if self.share_used(size_bytes, rows) < _FULL:
+            return None
+        return (
+            f"{self.name} is full: it is near the most that can be read, {MAX_BYTES >> 20} MB or {MAX_CELLS:,} cells; "
+            "start a new ledger"
+        )
 
     def cap(self, field: int) -> Decimal | None:
         """Its limit on that field of `Amount`. Any but the budget counts only if an assert ties it to its total."""

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from spendgate.errors import LedgerError
+from spendgate.vmark import MAX_BYTES
 
 StrPath = str | os.PathLike[str]
-
-MAX_BYTES = 128 * 2**20
 
 _claims: set["Claim"] = set()
 

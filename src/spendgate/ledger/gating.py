@@ -62,12 +62,12 @@ def gate(path: files.StrPath, row: Mapping[str, object] | None = None, *, append
     With `append`, a row that fits is added in the same atomic step.
     """
     if not append:
-        book = _open(path, path)
+        book = _with_room(_open(path, path))
         return _project(book, row, append=False) if row else _anything_left(book)
     if not row:
         raise UsageError("--append needs a row, given as COLUMN=VALUE")
     with files.writing(path) as place:
-        book = _open(place, path, to_write=True)
+        book = _with_room(_open(place, path, to_write=True))
         verdict = _project(book, row, append=True)
         if verdict:
             _save(book, place)
@@ -92,6 +92,12 @@ def _open(place: files.StrPath, path: files.StrPath, *, to_write: bool = False) 
         )
     if not book.evaluation.assertions and not book.flaws(book.evaluation):
         raise LedgerError(f"{path} has no assert, so it limits nothing; add one such as `assert spent <= rates.budget`")
+    return book
+
+
+def _with_room(book: Book) -> Book:
+    if full := book.why_full(len(book.document.data), len(book.table)):
+        raise LedgerError(full)
     return book
 
 
@@ -176,7 +182,10 @@ def _add(book: Book, cells: dict[str, str]) -> Evaluation:
 def _save(book: Book, place: str) -> None:
     edits, lines = book.updates()
     added = (book.table.end, book.table.end, book.lay_out(split_lines(lines)))
-    files.replace(place, [apply_edits(book.document.data, [*edits, added])])
+    data, rows = apply_edits(book.document.data, [*edits, added]), len(book.table) + 1
+    if book.share_used(len(data), rows) > 1:
+        raise LedgerError(f"the row was not added, as {book.why_full(len(data), rows)}")
+    files.replace(place, [data])
 
 
 def _cost(after: Evaluation) -> Decimal | None:

@@ -27,6 +27,7 @@ class RunLedger:
     - `spent`, `steps`: what the opening had spent, and its last step's number.
     - `has_policy`: its rules go beyond plain limits on exact costs, so each call needs `objection`.
     - `digest`: the seal, as of the last `render`.
+    - `full`: why it can take no further call, if it cannot, as of the last `render`.
     """
 
     def __init__(self, opening: bytes | None, limits: Limits, *, run_id: str, started: float, name: str) -> None:
@@ -39,6 +40,7 @@ class RunLedger:
         self.steps = self._last.facts.steps + len(book.table) - self._last.facts.rows
         self.has_policy = not self._body.is_plain
         self.digest = ""
+        self.full: str | None = None
 
         changed = [
             f"; {param} changed {change}" for param, change in seal.changes(self._last.facts, self._rules.params)
@@ -82,7 +84,9 @@ class RunLedger:
         for start, end, texts in sorted(pieces, key=lambda piece: piece[:2]):
             chunks += [document.data[at:start], *texts]
             at = end
-        return [*chunks, document.data[at:]]
+        chunks.append(document.data[at:])
+        self.full = self._book.why_full(sum(map(len, chunks)), self._body.row_count)
+        return chunks
 
     def _catch_up(self) -> None:
         entries, self._pending = self._pending, []
@@ -116,6 +120,8 @@ def _open(opening: bytes | None, limits: Limits, name: str) -> tuple[Book, list[
     if not opening or opening.isspace():
         return Book(template.new_ledger(limits, sealed=True).encode(), name), []
     book = Book(opening, name)
+    if full := book.why_full(len(opening), len(book.table)):
+        raise LedgerError(full)
     if book.runs:
         return book, book.runs
     section = ("\n" if opening.endswith(b"\n") else "\n\n") + template.runs_section()
