@@ -53,8 +53,8 @@ def test_a_table_with_no_cost_column_is_not_reported_as_free(spendgate, session)
     assert "no column Cost" in spendgate("report", session).stderr
 
 
-@pytest.mark.parametrize("page", ["session.md", "other.md"])
+@pytest.mark.parametrize("page", ["session.md", "other.md", "other.markdown"])
 def test_the_page_never_takes_the_place_of_a_ledger(spendgate, session, page):
-    session.with_name("other.md").write_bytes(SESSION)
+    session.with_name(page).write_bytes(SESSION)
     assert spendgate("report", session, "--html", page).returncode == 2
     assert session.with_name(page).read_bytes() == SESSION

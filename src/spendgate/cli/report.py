@@ -1,11 +1,13 @@
 """`spendgate report`: sum up ledgers by model and step."""
 
 import os
+import re
 from itertools import chain
 
 from spendgate.budgets.money import dollars
 from spendgate.cli._parser import Parser
 from spendgate.errors import UsageError
+from spendgate.ledger import files
 from spendgate.ledger.history import History, read_history
 from spendgate.ledger.page import page
 from spendgate.ledger.rows import notes
@@ -23,7 +25,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     paths = {os.path.realpath(path): path for path in args.ledgers}
-    if args.html and (os.path.realpath(args.html) in paths or args.html.lower().endswith(".md")):
+    if args.html and _looks_like_a_ledger(args.html):
         # `report --html *.md` must not cost anyone a ledger.
         raise UsageError(f"--html names the page to write, and {args.html} looks like a ledger; try --html spend.html")
     histories = [read_history(path) for path in paths.values()]
@@ -37,6 +39,12 @@ def main(argv: list[str]) -> int:
         _write(args.html, page(os.path.basename(title), cap_nano, entries, warnings=warnings))
     print("\n\n".join([*warnings, *_sections(title, cap_nano, summarize(entries))]))
     return 1 if warnings else 0
+
+
+def _looks_like_a_ledger(path: str) -> bool:
+    return path.lower().endswith(".md") or (
+        os.path.isfile(path) and bool(re.search(rb"(?m)^\W*vmark\s+#calls", files.read(path) or b""))
+    )
 
 
 def _warning(history: History) -> str:
