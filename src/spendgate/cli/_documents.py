@@ -2,13 +2,15 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TextIO
 
 from spendgate import __version__
 from spendgate.cli._parser import Parser
 from spendgate.errors import LedgerError, SpendgateError, UsageError
 from spendgate.ledger import files
 from spendgate.vmark import Document, DocumentError, parse
+from spendgate.vmark.findings import printable
 
 FORMAT_VERSION = "0.2.0"  # The release of VisiMark whose format and output these commands follow.
 
@@ -36,15 +38,20 @@ def run(parser: Parser, argv: list[str], command: Callable[[argparse.Namespace],
     if "--json" in argv:
         import json
 
-        head = {"command": parser.prog.split()[1], "visimark": FORMAT_VERSION, "spendgate": __version__}
-        status = ("ok", "problems", "error")[code]
-        print(json.dumps({**head, "status": status, **fields}, indent=2, ensure_ascii=False))
+        head = {"command": parser.prog.split()[1], "visimark": FORMAT_VERSION}
+        head |= {"status": ("ok", "problems", "error")[code], "spendgate": __version__}
+        say(json.dumps({**head, **fields}, indent=2, ensure_ascii=False).split("\n"))
     return code
+
+
+def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    """Print lines that may quote a document."""
+    (stream or sys.stdout).write("".join(f"{printable(line)}\n" for line in lines))
 
 
 def failure(error: SpendgateError) -> Json:
     """Say what went wrong on stderr, and return it for the JSON."""
-    print(f"spendgate: {error}", file=sys.stderr)
+    say([f"spendgate: {error}"], sys.stderr)
     return {"code": "WRITE" if isinstance(error, LedgerError) else error.code.upper(), "message": error.message}
 
 

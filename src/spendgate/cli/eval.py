@@ -4,7 +4,7 @@ import argparse
 import sys
 from decimal import Decimal
 
-from spendgate.cli._documents import Json, document_parser, read_document, run
+from spendgate.cli._documents import Json, document_parser, read_document, run, say
 from spendgate.errors import UsageError
 from spendgate.vmark import Document
 from spendgate.vmark.listing import Listing, Shown, aligned, joined
@@ -34,7 +34,7 @@ def _evaluate(args: argparse.Namespace) -> tuple[int, Json]:
         _print_values(args, listing, values)
         complaints += listing.complaints()
     sys.stdout.flush()
-    sys.stderr.writelines(f"{line}\n" for line in complaints)
+    say(complaints, sys.stderr)
     code = int(bool(listing.unsupported) or not listing.evaluation.holds)
     return code, fields | {"values": values, "units": {}, "assertions": list(listing.assertions()), "charts": []}
 
@@ -62,7 +62,7 @@ def _print_values(args: argparse.Namespace, listing: Listing, values: dict[str, 
                 for id, p in listing.params().items()
             )
             lines += [f"scenario: {args.scenario}", *aligned(rows, 2)]
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+    say(lines)
 
 
 def _scenario(path: str, document: Document) -> dict[str, Decimal]:

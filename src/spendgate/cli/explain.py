@@ -2,7 +2,7 @@
 
 import argparse
 
-from spendgate.cli._documents import Json, document_parser, read_document, run
+from spendgate.cli._documents import Json, document_parser, read_document, run, say
 from spendgate.vmark.explanation import as_lines, explain
 
 
@@ -20,6 +20,5 @@ def main(argv: list[str]) -> int:
 def _explain(args: argparse.Namespace) -> tuple[int, Json]:
     explanation = explain(read_document(args.file), [sheet.removeprefix("#") for sheet in args.sheets])
     if not args.json:
-        for line in as_lines(explanation):
-            print(line)
+        say(as_lines(explanation))
     return 0, {"file": args.file, **explanation}

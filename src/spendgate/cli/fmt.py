@@ -2,7 +2,7 @@
 
 import argparse
 
-from spendgate.cli._documents import Json, document_parser, failure, read_document, run, total
+from spendgate.cli._documents import Json, document_parser, failure, read_document, run, say, total
 from spendgate.errors import SpendgateError
 from spendgate.ledger import files
 from spendgate.vmark import Evaluation, Repair, check, parse, repair, report
@@ -38,7 +38,7 @@ def _format(args: argparse.Namespace) -> tuple[int, Json]:
         left = {"artifacts": [], "artifactsSkipped": 0, "findings": [report.as_json(f, path) for f in findings]}
         entries.append({"path": path, "changed": bool(changes), **counts, **left})
         if not args.json:
-            print(f"{path}: updated {', '.join(changes)}" if changes else f"{path}: unchanged")
+            say([f"{path}: updated {', '.join(changes)}" if changes else f"{path}: unchanged"])
             if findings:
                 print(report.as_text(findings, path))
     changed, problems = total(summaries, ("filesChanged", *_COUNTS)), total(summaries)

@@ -1,6 +1,7 @@
 """Compares the text in front of each anchor with its scalar."""
 
 import re
+from bisect import bisect_right
 from datetime import date
 from decimal import Decimal
 
@@ -132,11 +133,12 @@ def _owned_text(document: Document, node: Node | None) -> Node:
 
 
 def _is_in_formula_cell(document: Document, node: Node) -> bool:
-    for sheet in document.sheets.values():
-        if sheet.table is not None and sheet.table.start <= node.start < sheet.table.end:
-            index = sheet.table.column_at(node.start)
-            return any(column.index == index and (column.is_read or column.rule) for column in sheet.columns.values())
-    return False
+    before = bisect_right(document.tabled, node.start, key=lambda entry: entry[0].start)
+    if not before or node.start >= document.tabled[before - 1][0].end:
+        return False
+    table, sheet = document.tabled[before - 1]
+    index = table.column_at(node.start)
+    return any(column.index == index and (column.is_read or column.rule) for column in sheet.columns.values())
 
 
 def _percent(value: Value, width: int | None, decoration: Decoration) -> str:

@@ -67,6 +67,7 @@ class Document:
         self.data = data
         self.scope = Sheet("")
         self.sheets: dict[str, Sheet] = {}
+        self.tabled: list[tuple[Table, Sheet]] = []  # In source order.
         self.statements: list[Statement] = []
         self.anchors: list[Anchor] = []
         self.findings: list[Finding] = []
@@ -129,6 +130,7 @@ class Document:
 
     def _give_table(self, sheet: Sheet, table: Table) -> None:
         sheet.table = table
+        self.tabled.append((table, sheet))
         for index, header in enumerate(table.headers):
             name = header
             if header.endswith("]") and (stem := header.rpartition("[")[0].strip()):

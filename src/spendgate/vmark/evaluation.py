@@ -25,6 +25,8 @@ from spendgate.vmark.values import (
     written,
 )
 
+MAX_DISCOUNTS = 1_000_000  # Each rate discounts the whole column, so a rate for each row takes quadratic time.
+
 
 class Assertion:
     """`holds` is None if the assert could not be evaluated, and `cause` then names the cell or binding at fault."""
@@ -212,6 +214,8 @@ class Evaluation:
                 return guarded(internal_rate, cells)
             if not isinstance(rates := args[0], list):
                 return guarded(net_present_value, cells, rates)
+            if len(set(rates)) * len(cells) > MAX_DISCOUNTS:
+                return Fault(f"NPV() is limited to {MAX_DISCOUNTS:,} rates times rows; use fewer different rates")
             return tagged(list(map({r: guarded(net_present_value, cells, r) for r in set(rates)}.__getitem__, rates)))
         return Decimal(rows) if name == "COUNT" else apply("/", [total, Decimal(rows)]) if name == "AVG" else total
 

@@ -18,10 +18,15 @@ def explain(document: Document, wanted: Sequence[str] = ()) -> Json:
         if id not in document.sheets:
             raise UsageError(f"no sheet #{id}")
     evaluation = Evaluation(document)
+    orders: dict[str, list[str]] = {}
+    for statement in document.order:
+        if statement.kind != "assert":
+            orders.setdefault(statement.sheet, []).append(statement.name)
+    sheets = [sheet for id, sheet in document.sheets.items() if id in wanted or not wanted]
     return {
         "documentScope": [{"name": each.name, "rule": each.text} for each in document.scope.of_kind("scalar")],
         **_params("documentScopeParams", document.scope),
-        "sheets": [_sheet(evaluation, sheet) for id, sheet in document.sheets.items() if id in wanted or not wanted],
+        "sheets": [_sheet(evaluation, sheet, orders.get(sheet.id, [])) for sheet in sheets],
     }
 
 
@@ -46,8 +51,7 @@ def as_lines(explanation: Json) -> Iterator[str]:
         yield ""
 
 
-def _sheet(evaluation: Evaluation, sheet: Sheet) -> Json:
-    bindings = set(sheet.of_kind("rule", "scalar", "param"))
+def _sheet(evaluation: Evaluation, sheet: Sheet, order: list[str]) -> Json:
     return {
         "id": sheet.id,
         "hasTable": sheet.table is not None,
@@ -56,7 +60,7 @@ def _sheet(evaluation: Evaluation, sheet: Sheet) -> Json:
         "rules": [_binding(evaluation, rule) for rule in sheet.of_kind("rule")],
         "scalars": [_binding(evaluation, scalar) for scalar in sheet.of_kind("scalar")],
         **_params("params", sheet),
-        "order": [statement.name for statement in evaluation.document.order if statement in bindings],
+        "order": order,
         "assertions": [statement.text or statement.source for statement in sheet.of_kind("assert")],
         "charts": [],
     }

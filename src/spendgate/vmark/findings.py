@@ -1,5 +1,6 @@
 """What can be wrong with a document."""
 
+import re
 from collections.abc import Iterable
 
 from spendgate.errors import LedgerError
@@ -46,6 +47,14 @@ def unsupported(feature: str, sheet: str = "", name: str = "") -> Finding:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(line: str) -> str:
+    """With every character that could drive a terminal, or reorder the line, spelt as its JSON escape."""
+    if line.isprintable():
+        return line
+    unsafe = r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 class Speller:

@@ -202,7 +202,7 @@ def _in_one_pass(name: str, columns: list[Any], last: Any) -> Iterable[Decimal] 
 
 def derived_width(name: str, widths: list[int | None], literal: object) -> int | None:
     """The width of a result, from those of its operands. `literal` is the last operand, if that is a literal."""
-    whole = int(min(literal, 1000)) if isinstance(literal, Decimal) and is_whole(literal) else None
+    whole = int(min(literal, Decimal(1000))) if isinstance(literal, Decimal) and is_whole(literal) else None
     if name == "ROUND":
         return whole
     if name == "COUNT":

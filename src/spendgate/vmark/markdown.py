@@ -20,20 +20,26 @@ _BOM = b"\xef\xbb\xbf"
 _KEPT_ROWS = 8
 # Lines that can only be more rows, once a table is under way.
 _ROWS = rb"(?:\n(?: {0,3}\|[ \t]*+\S| {0,3}(?:[A-Za-z]|\d++(?![.)]\s))[^|\n]*+\|).*+){%d,}+" % (2 * _KEPT_ROWS)
+# A bold or code number, whose reading is plain enough to spare the parser a run for each row.
+_SIMPLY_MARKED = rb"(\*\*|`)([-$0-9][-$0-9.%]*+)\1"
 _COMMENT = rb"<!--\s*+vmark\s*+[=:]"
 
 
 class Element:
     """A top-level block. `kind` is pyromark's name for it; a fence also has its `info` string and its `text`."""
 
-    __slots__ = ("end", "info", "kind", "start", "text")
+    __slots__ = ("end", "info", "kind", "pieces", "start")
 
     def __init__(self, kind: str, start: int, end: int, info: str = "") -> None:
         self.kind = kind
         self.start = start
         self.end = end
         self.info = info
-        self.text = ""
+        self.pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
 
 class Node:
@@ -125,7 +131,7 @@ class _Abridged:
                 info = style["Fenced"] if isinstance(style, dict) else ""
                 elements.append(Element(name, self._offset(start), self._offset(end), info))
             elif kind == "Text" and elements[-1].info:
-                elements[-1].text += content
+                elements[-1].pieces.append(content)
             if name in ("HtmlBlock", "InlineHtml") and b"vmark" in (html := self._text[start:end]):
                 before = _node_before(events, index, self._text) if name == "InlineHtml" else None
                 if before:
@@ -185,6 +191,10 @@ def text_span(cell: bytes) -> Span:
     """Where the text of a trimmed cell lies within it: in its first inline node, or else the whole of it."""
     if not may_hold_markup(cell):
         return 0, len(cell)
+    if len(cell) > MAX_PROSE_BYTES:
+        raise DocumentError(f"a cell holds more than {MAX_PROSE_BYTES >> 20} MB of Markdown; shorten it")
+    if simple := re.fullmatch(_SIMPLY_MARKED, cell):
+        return simple.span(2)
     row = b"|" + cell + b" |\n|-|"
     events = _events(row)[3:-3]
     if not events:

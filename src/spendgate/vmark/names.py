@@ -116,11 +116,12 @@ def _order(document: Document, ranked: list[Statement]) -> list[Statement]:
     ready = [index for index, needs in enumerate(waits) if not needs]
     order: list[Statement] = []
     stuck = 0
+    trail: dict[int, int] = {}
     while len(order) < len(ranked):
         if not ready:
             while not waits[stuck]:
                 stuck += 1
-            cycle = _cycle_behind(stuck, waits)
+            cycle = _cycle_behind(stuck, waits, trail)
             path = [ranked[index].id for index in (*cycle, cycle[0])]
             document.findings.append(
                 Finding("CYCLE", "", ranked[cycle[0]].sheet, ranked[cycle[0]].name, cyclePath=path)
@@ -139,12 +140,18 @@ def _order(document: Document, ranked: list[Statement]) -> list[Statement]:
     return order
 
 
-def _cycle_behind(index: int, waits: list[set[int]]) -> list[int]:
-    """From its lowest-ranked member, through the statements that read it."""
-    trail: dict[int, int] = {}
+def _cycle_behind(index: int, waits: list[set[int]], trail: dict[int, int]) -> list[int]:
+    """From its lowest-ranked member, through the statements that read it.
+
+    The walk resumes where the last `trail` still waits, so a long chain is not walked again for each cycle behind it.
+    """
+    while trail:
+        if waits[last := trail.popitem()[0]]:
+            index = last
+            break
     while index not in trail:
         trail[index] = len(trail)
         index = min(waits[index])
-    cycle = list(trail)[trail[index] :][::-1]
+    cycle = [trail.popitem()[0] for _ in range(len(trail) - trail[index])]
     first = cycle.index(min(cycle))
     return cycle[first:] + cycle[:first]

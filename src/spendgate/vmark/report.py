@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from spendgate.vmark.findings import Finding, counted
+from spendgate.vmark.findings import Finding, counted, printable
 
 _ID_WIDTH = 16
 
@@ -36,7 +36,7 @@ def as_text(findings: Sequence[Finding], path: str) -> str:
             lines += [prefix + first, *(" " * len(prefix) + line for line in rest), ""]
     problems, stale_count, errors = summary(findings).values()
     lines.append(f"  {counted(problems, 'problem')} ({stale_count} stale, {counted(errors, 'error')})")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _details(found: Finding) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import re
 from decimal import Decimal
+from typing import NoReturn
 
 from spendgate.errors import SpendgateError
 from spendgate.vmark.document import Document
@@ -36,19 +37,23 @@ def read_scenario(data: bytes, name: str, document: Document) -> dict[str, Decim
     if not isinstance(pairs, _Pairs):
         raise ScenarioError(f"scenario {name} is not a JSON object")
     values: dict[str, Decimal] = {}
+    by_id = {statement.id: statement for statement in document.statements if statement.kind == "param"}
+    by_name: dict[str, list[Statement]] = {}
+    for param in by_id.values():
+        by_name.setdefault(param.name, []).append(param)
     for key, raw in pairs:
-        param = _param(document, key)
+        found = [by_id[key]] if key in by_id else by_name.get(key, [])
+        if len(found) != 1:
+            _refuse_key(document, key, found)
+        param = found[0]
         if param.id in values:
             raise ScenarioError(f"scenario key {key} is given twice")
         values[param.id] = _value(param, key, raw)
     return values
 
 
-def _param(document: Document, key: str) -> Statement:
+def _refuse_key(document: Document, key: str, found: list[Statement]) -> NoReturn:
     params = [statement for statement in document.statements if statement.kind == "param"]
-    found = [param for param in params if param.id == key] or [param for param in params if param.name == key]
-    if len(found) == 1:
-        return found[0]
     if found:
         raise ScenarioError(f"scenario key {key} is ambiguous: {', '.join(param.id for param in found)}")
     for sheet in (document.scope, *document.sheets.values()):
@@ -70,7 +75,6 @@ def _value(param: Statement, key: str, raw: object) -> Decimal:
             f'{key} is a percent; write "{canonical(hundredfold(value) if abs(value) < 1 else value)}%"'
         )
     if param.precision is not None and decimals(value) > param.precision:
-        raise ScenarioError(
-            f"scenario value for {key} has {counted(decimals(value), 'decimal')}; {param.name} declares {param.precision}"
-        )
+        needed = counted(decimals(value), "decimal")
+        raise ScenarioError(f"scenario value for {key} has {needed}; {param.name} declares {param.precision}")
     return value
