@@ -11,13 +11,14 @@ from pathlib import Path
 
 from benchmarks.lab import ROOT, Lab
 from benchmarks.peers.installs import install
-from benchmarks.sections import gateway, harness, ledger, overspend, service
+from benchmarks.sections import floor, gateway, harness, ledger, overspend, service
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 SECTIONS = {
     "overspend": (overspend.overspend, ["litellm", "hardcap", "pydantic-ai"]),
     "latency": (gateway.latency, ["litellm", "hardcap"]),
     "throughput": (service.throughput, ["litellm", "hardcap"]),
+    "floor": (floor.floor, ["hardcap"]),
     "launch": (gateway.launch, ["litellm", "hardcap"]),
     "endurance": (gateway.endurance, []),
     "streams": (gateway.streams, []),
