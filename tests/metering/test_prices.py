@@ -92,8 +92,18 @@ def test_a_users_price_is_complete_and_flags_win():
     priced = meter("--price", "claude-opus-5-6=1,2,0.5", prices={"Claude-Opus-5-6": Price.parse(9, 9)})
     call = opened("messages", meter=priced, model="claude-opus-5-6", speed="fast")
     usage = {"input_tokens": 1000, "output_tokens": 100, "cache_read_input_tokens": 10, "inference_geo": "us"}
-    assert cost(charged(call, {"usage": usage | {"cache_creation_input_tokens": 1}})) == 1_206_000
+    assert cost(charged(call, {"usage": usage | {"cache_creation_input_tokens": 1}})) == 1_206_250
     assert call.demand.output_rate == nano("2")
+
+
+@pytest.mark.parametrize(
+    ("price", "lifetime", "usd"), [("4,20", "5m", "0.5"), ("4,20", "1h", "0.8"), ("4,20,1,3", "1h", "0.3")]
+)
+def test_a_users_price_without_a_write_rate_does_not_hide_claudes_surcharge(price, lifetime, usd):
+    priced, mark = meter("--price", f"claude-next={price}"), {"type": "ephemeral", "ttl": lifetime}
+    call = opened("messages", "x" * 100_000, meter=priced, model="claude-next", cache_control=mark)
+    usage = {"output_tokens": 0, "cache_creation": {f"ephemeral_{lifetime}_input_tokens": 100_000}}
+    assert cost(charged(call, {"usage": usage})) == nano(usd) < call.demand.fixed_nano
 
 
 def test_max_output_extends_the_table():

@@ -1,5 +1,6 @@
 """What a model costs: the user's own prices first, then the genai-prices table."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -11,37 +12,51 @@ from spendgate.budgets.records import Rates
 from spendgate.errors import UsageError
 from spendgate.metering.models import spellings, traits
 from spendgate.metering.recent import Recent
-from spendgate.metering.tariffs import STANDARD, Tariff, flat_tariff
+from spendgate.metering.tariffs import STANDARD, Card, Tariff, flat_tariff
 
 MAX_USD_PER_MILLION = 1_000_000
 MAX_OUTPUT_TOKENS = 10_000_000
 
+_DEAR_WRITES = re.compile(r"claude-|gpt-(5\.[6-9]|[6-9])")
+
 
 class Price(NamedTuple):
-    """Dollars per million tokens. It is taken as complete: no tier, region or cache lifetime changes it."""
+    """Dollars per million tokens. It is taken as complete: no tier or region changes it."""
 
     input: Decimal
     output: Decimal
     cache_read: Decimal
     cache_write: Decimal
+    names_write: bool = True
 
     @classmethod
     def parse(cls, input: object, output: object, cache_read: object = None, cache_write: object = None) -> "Price":
-        """A cache rate that is left out is the input rate."""
+        """A cache rate that is left out is the input rate, until `tariff` knows the model."""
         given = (
             input,
             output,
             input if cache_read is None else cache_read,
             input if cache_write is None else cache_write,
         )
-        price = cls._make(parse_usd(value, f"the {name} price") for name, value in zip(cls._fields, given, strict=True))
-        if max(price) > MAX_USD_PER_MILLION:
+        fresh, made, read, write = (
+            parse_usd(value, f"the {name} price") for name, value in zip(cls._fields, given, strict=False)
+        )
+        price = cls(fresh, made, read, write, cache_write is not None)
+        if max(price[:4]) > MAX_USD_PER_MILLION:
             raise UsageError(f"a price is in dollars per million tokens, and at most {MAX_USD_PER_MILLION}")
         return price
 
     @property
     def rates(self) -> Rates:
         return Rates(nano_up(self.input), nano_up(self.cache_write), nano_up(self.cache_read), nano_up(self.output))
+
+    def tariff(self, model: str) -> Tariff:
+        """Some families bill a cache write above input, and leaving that rate out must not hide it."""
+        tariff = flat_tariff("your own price", rates := self.rates)
+        if self.names_write or not _DEAR_WRITES.search(traits(model).name):
+            return tariff
+        card = Card.flat(rates)._replace(cache_write=-(-rates.input * 5 // 4), long_write=2 * rates.input)
+        return tariff._replace(variants={STANDARD: ((-1, card),)})
 
 
 class PriceBook:
@@ -90,7 +105,7 @@ class PriceBook:
     def _look_up(self, model: str, base_url: str, now: float) -> tuple[Tariff, float]:
         for name in spellings(model):
             if name in self._overrides:
-                return flat_tariff("your own price", self._overrides[name].rates), float("inf")
+                return self._overrides[name].tariff(model), float("inf")
         from spendgate.metering import price_table
 
         return price_table.load().look_up(model, base_url, now)
