@@ -22,7 +22,15 @@ from spendgate.metering.labels import label_from
 from spendgate.metering.media import LONG_CACHE, NO_CACHE, Findings
 from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
 from spendgate.metering.prices import MAX_OUTPUT_TOKENS, PriceBook
-from spendgate.metering.readers import MAX_REPORTED_USD, StreamReader, Tally, WholeReader, tokens
+from spendgate.metering.readers import (
+    MAX_REPORTED_USD,
+    WRITTEN,
+    MislabelledReader,
+    StreamReader,
+    Tally,
+    WholeReader,
+    tokens,
+)
 from spendgate.metering.recent import Recent
 from spendgate.metering.refusals import stream_error
 from spendgate.metering.tariffs import STANDARD, Tariff, at_reported_cost
@@ -129,9 +137,9 @@ class Call(ABC):
     def _count(self) -> tuple[str, Json] | None:
         return None
 
-    def _framing(self, content_type: str) -> Framing | None:
-        is_stream = "event-stream" in content_type or (self.streamed and "json" not in content_type)
-        return ServerSentEvents() if is_stream else None
+    def _framing(self) -> Framing | None:
+        """How the reply that was asked for is cut into events."""
+        return ServerSentEvents() if self.streamed else None
 
     # The bound
 
@@ -297,13 +305,18 @@ class Call(ABC):
             return WholeReader(None, lambda: REJECTED if rejected else ASSUMED, use_tools)
         tally = self._tally()
         settle = partial(self._settle, tally)
-        framing = self._framing(headers.get("content-type", "").lower())
-        if framing is None:
+        framing, content_type = self._framing(), headers.get("content-type", "").lower()
+        mislabelled = ("json" if isinstance(framing, ServerSentEvents) else "event-stream") in content_type
+        if framing is None or mislabelled:
             tally.reported_cost = headers.get("x-litellm-response-cost")  # A stream's headers leave before it is known.
-            return WholeReader(tally, settle, use_tools)
+            if not mislabelled:
+                return WholeReader(tally, settle, use_tools)
         held = None if limit is None else self.worst_case(limit)
         error_event = partial(stream_error, self._request.api, self._request.path)
-        return StreamReader(tally, settle, use_tools, framing, error_event, held)
+        if framing and not mislabelled:
+            return StreamReader(tally, settle, use_tools, framing, error_event, held)
+        events = StreamReader(tally, settle, use_tools, ServerSentEvents(), error_event, held)
+        return MislabelledReader(WholeReader(tally, settle, use_tools), events, error_event)
 
     def _settle(self, tally: Tally) -> Outcome:
         if tally.rejected or not tally.complete:
@@ -321,6 +334,8 @@ class Call(ABC):
             return ASSUMED
         if nano_usd := _reported_nano(tally.reported_cost):
             lines = at_reported_cost(lines or [Line(self.model)], nano_usd)
+        elif self._generates and not any(usage.output for usage in usages) and WRITTEN.search(tally.sample):
+            return ASSUMED  # The model wrote something, and the usage says that it did not.
         if usages and not any(usage.model for usage in usages):  # Another model counts in other tokens.
             self._learn(sum(usage.input for usage in usages), sum(usage.output for usage in usages), tally.reply_id)
         return Outcome("settled", tuple(lines) or (Line(self.model),), tally.hit_limit)

@@ -15,6 +15,7 @@ LEAST_THINKING_TOKENS = 1024
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _THINKING_BUDGETS = (("thinking", "budget_tokens"), ("reasoning", "max_tokens"))  # LiteLLM's, and OpenRouter's.
+_EVERY_EVENT = markers(b"{", rb"DONE\]")
 _FOREIGN_LIMITS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers let these win.
 
 
@@ -88,7 +89,7 @@ class _ChatTally(OpenAITally):
     def __init__(self, call: ChatCall, choices: int, *, hides_usage: bool) -> None:
         super().__init__(call)
         self._unfinished, self._hides_usage = choices, hides_usage
-        self._failed = False
+        self._failed = self._outdated = False
         self._tool_ids: dict[tuple[str, str], str] = {}
 
     def whole(self, reply: Json) -> int:
@@ -111,12 +112,16 @@ class _ChatTally(OpenAITally):
                 self._unfinished -= 1
                 self.hit_limit |= reason == "length"
             delta = as_object(choice.get("delta"))
+            self._outdated |= any(value for name, value in delta.items() if name != "role")
             for call in as_objects(delta.get("tool_calls") or delta.get("function_call")):
                 tool_calls += self._starts(call, str(choice.get("index")))
         if not event.get("usage"):
             return tool_calls
         # Some servers repeat a running usage on every chunk, so it is final only once the choices have ended.
         self.complete = self._unfinished <= 0 or self._failed
+        self._outdated = False
+        if not self.complete:
+            self.MARKERS = _EVERY_EVENT  # Anything written from here on is missing from this usage.
         return HIDDEN if self._hides_usage and not choices and not event.get("error") else tool_calls
 
     def _starts(self, call: Json, choice: str) -> bool:
@@ -130,7 +135,7 @@ class _ChatTally(OpenAITally):
         return True
 
     def done(self) -> None:
-        self.complete |= not self._failed
+        self.complete |= not (self._failed or self._outdated)
 
     def running_output(self) -> int:
         output = self._usage.get("completion_tokens")

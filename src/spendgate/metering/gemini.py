@@ -139,8 +139,8 @@ class GeminiCall(Call):
     def _spelt(self, fields: Json) -> Json:
         return {self._spelling.get(name, name): value for name, value in fields.items()}
 
-    def _framing(self, content_type: str) -> Framing | None:
-        if "event-stream" in content_type or ("alt=sse" in self._request.query and "json" not in content_type):
+    def _framing(self) -> Framing | None:
+        if "alt=sse" in self._request.query:
             return ServerSentEvents()
         return JsonArray() if self.streamed else None
 

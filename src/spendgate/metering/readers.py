@@ -12,12 +12,15 @@ from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.errors import SpendgateError
 from spendgate.metering.bodies import Json, as_object, as_objects
 from spendgate.metering.framing import Framing
-from spendgate.metering.interface import MAX_BODY_BYTES
+from spendgate.metering.interface import MAX_BODY_BYTES, ReplyReader
 from spendgate.metering.tariffs import Usage
 
 MAX_REPORTED_TOKENS = 10**10
 MAX_REPORTED_USD = 10**6
 HIDDEN = -1
+
+WRITTEN = re.compile(rb'"(?:(?:content|text|thinking|arguments|delta)": ?"[^"]|tool_use"|functionCall")')
+_LETTER = re.compile(rb"..?|\\u0...")
 
 
 def markers(*patterns: bytes) -> tuple[re.Pattern[bytes], ...]:
@@ -33,7 +36,7 @@ def text_after(lead: bytes) -> re.Pattern[bytes]:
 class Tally(ABC):
     """What one dialect has learnt from a reply so far."""
 
-    MARKERS: ClassVar[tuple[re.Pattern[bytes], ...]] = ()  # An event that matches none is relayed unparsed.
+    MARKERS: tuple[re.Pattern[bytes], ...] = ()  # An event that matches none is relayed unparsed.
     TEXT: ClassVar[re.Pattern[bytes]]  # What the model writes, in a stream.
 
     complete = False  # The usage is final.
@@ -41,12 +44,14 @@ class Tally(ABC):
     hit_limit = False
     reply_id = ""
     reported_cost: object = None
+    sample = b""  # Enough of the reply to tell whether the model wrote anything.
 
     def parse(self, payload: bytes) -> Any:
         try:
             return msgspec.json.decode(payload)
         except ValueError:
-            return json.loads(payload.decode(errors="replace"))  # As lenient as clients are: NaN, half an emoji.
+            # As lenient as clients are: NaN, half an emoji, a byte order mark.
+            return json.loads(payload.decode("utf-8-sig", errors="replace"))
 
     def note_cost(self, usage: Json) -> None:
         """Keep the cost that a router reports. With the user's own key, its `cost` is only its fee."""
@@ -105,6 +110,7 @@ class WholeReader:
         body, self._chunks = b"".join(self._chunks), []
         tool_calls = 0
         if self._tally is not None:
+            self._tally.sample = body
             try:
                 tool_calls = sum(map(self._tally.whole, as_objects(self._tally.parse(body))))
             except (ValueError, RecursionError):
@@ -166,6 +172,8 @@ class StreamReader:
         return rest
 
     def _relay(self, block: bytes) -> bytes:
+        if not self._tally.sample and WRITTEN.search(block):
+            self._tally.sample = block
         if self._marked(block):
             return b"".join([self._read(event) for event in self._framing.events(block)])
         return b"" if self._ended else block
@@ -206,6 +214,44 @@ class StreamReader:
         return b"" if ended else self._framing.ending(self._error_event(message))
 
 
+class MislabelledReader:
+    """The content type says events where JSON was asked for, or the reverse. The first byte shows which it is."""
+
+    streamed = True
+
+    def __init__(self, whole: WholeReader, events: StreamReader, error_event: Callable[[str], bytes]) -> None:
+        self._whole, self._error_event = whole, error_event
+        self._reader: ReplyReader = events
+        self._lead: bytearray | None = bytearray()  # What came before that byte, until it comes.
+
+    @property
+    def overrun(self) -> bool:
+        return self._reader.overrun
+
+    @property
+    def refusal(self) -> SpendgateError | None:
+        return self._reader.refusal
+
+    @property
+    def outcome(self) -> Outcome:
+        return self._reader.outcome
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._lead is not None:
+            head = chunk.lstrip(b" \t\r\n\xef\xbb\xbf")
+            self._lead += chunk
+            if not head:
+                return b""
+            chunk, self._lead = bytes(self._lead), None
+            if head.startswith((b"{", b"[")):
+                self._reader = self._whole
+        return self._reader.feed(chunk)
+
+    def finish(self) -> bytes:
+        rest = self._reader.finish()
+        return self._error_event(self._whole.refusal.message) if self._whole.refusal else rest
+
+
 class _Gauge:
     """A low estimate of the tokens streamed, for servers that ignore the limit and report nothing until the end."""
 
@@ -214,7 +260,7 @@ class _Gauge:
         # Summaries of reasoning are streamed but not billed, and a reply that kept to its limit must never be cut.
         self._allowed = self._left = held + held // 20 + 16
         self._unread: list[bytes] = []
-        self._unread_bytes = self._words = self._pieces = self._text_bytes = 0
+        self._unread_bytes = self._words = self._pieces = self._letters = self._text_bytes = 0
         self._in_word = False
 
     def passed(self, block: bytes) -> bool:
@@ -227,8 +273,10 @@ class _Gauge:
         if text := b"".join(pieces):
             self._words += len(text.split()) - (self._in_word and not text[:1].isspace())
             self._in_word = not text[-1:].isspace()
-            self._pieces += len(pieces)
+            letters = sum(1 for piece in pieces if _LETTER.fullmatch(piece))
+            self._letters += letters
+            self._pieces += len(pieces) - letters
             self._text_bytes += len(text)
         # A word or an event is at least a token, unless it is very short: some proxies stream letter by letter.
-        self._left = self._allowed - min(max(self._words, self._pieces), self._text_bytes // 4)
+        self._left = self._allowed - min(max(self._words, self._pieces + self._letters // 16), self._text_bytes // 4)
         return self._left < 0
