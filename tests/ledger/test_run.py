@@ -9,7 +9,20 @@ from spendgate import ledger as api
 from spendgate.budgets.limits import NOTHING, Amount, Limits
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.errors import LedgerError
-from tests.ledger.samples import HOSTILE, NOON, SESSION, call, notes, problems, row, run, start, value, with_rule
+from tests.ledger.samples import (
+    HOSTILE,
+    NOON,
+    SESSION,
+    call,
+    formatted,
+    notes,
+    problems,
+    row,
+    run,
+    start,
+    value,
+    with_rule,
+)
 
 counts = st.integers(0, 10**7)
 names = st.sampled_from([*HOSTILE, "gpt-4o", "o3", ""]) | st.text(max_size=20)
@@ -231,3 +244,44 @@ def test_a_call_as_one_row_costs_what_its_lines_do(entry):
     assert problems(document) == []
     cost = value(document, "calls.spent") - Decimal("0.4266")
     assert abs(cost - Decimal(entry.amount.nano_usd) / 10**9) <= Decimal("0.0004")  # The document rounds each row.
+
+
+def test_rows_that_each_round_up_keep_any_assert_on_the_total():
+    exact = b"(InputTok * InCostPerM + OutputTok * OutCostPerM) / 1000000"
+    opening = SESSION.replace(b"ROUND(%b, 4)" % exact, b"CEILING(%b, 0.05)" % exact)
+    ledger = start(with_rule(opening, "assert SUM(Cost) <= 0.80"))
+    entry = call(fresh=200, output=300, written=1400, read=100)
+    admitted = 0
+    while not ledger.objection([entry]):
+        ledger.add(entry)
+        admitted += 1
+    assert admitted
+    assert problems(b"".join(ledger.render())) == []
+
+
+def with_column(document, header, cell):
+    lines = document.split(b"\n")
+    first = next(at for at, line in enumerate(lines) if line.startswith(b"| Step"))
+    for at, text in enumerate([header, b"--:", *[cell] * 5], first):
+        lines[at] += b" %b |" % text
+    return b"\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("opening", "column"),
+    [
+        (with_rule(with_column(SESSION, b"PerToken", b""), "PerToken precision 6 = Cost / OutputTok"), "PerToken"),
+        (with_rule(with_column(SESSION, b"Retries", b"0"), "retries = SUM(Retries)"), "Retries"),
+    ],
+    ids=["divides by tokens", "reads a column that a run leaves blank"],
+)
+def test_a_run_does_not_start_where_its_rows_would_fail_check(opening, column):
+    assert problems(formatted(opening)) == []
+    with pytest.raises(LedgerError, match=column):
+        start(formatted(opening))
+
+
+def test_a_column_of_notes_and_a_guarded_division_are_no_obstacle():
+    opening = with_column(with_column(SESSION, b"PerToken", b""), b"Owner", b"ops")
+    opening = formatted(with_rule(opening, "PerToken precision 6 = IF(OutputTok == 0, 0, Cost / OutputTok)"))
+    assert problems(run(opening, [call(6, read=5000), call(7, fresh=0, output=0, state="rejected")])) == []

@@ -26,6 +26,11 @@ def test_a_runs_ledger_is_full_while_a_call_in_flight_still_fits():
     assert problems(document) == []
     with pytest.raises(LedgerError, match=r"run\.md is full.*start a new ledger"):
         start(document)
+    assert ledger.is_readable
+    for step in range(100):
+        ledger.add(call(step))
+    ledger.render()
+    assert not ledger.is_readable
 
 
 def test_the_gate_shuts_first_and_record_never_leaves_a_file_too_large_to_read(session):

@@ -1,16 +1,15 @@
 """The rows that a run adds to the table of calls: their text, their digest and the totals that follow from them."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from functools import cached_property
 
 from spendgate.budgets.money import usd_text
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.ledger import seal, template
 from spendgate.ledger.book import Book, split_lines
-from spendgate.ledger.cells import AMOUNT_COLUMNS, CALL_COLUMNS
+from spendgate.ledger.cells import AMOUNT_COLUMNS, CALL_COLUMNS, one_line
 from spendgate.ledger.rows import Layout, Row
-from spendgate.vmark import Edit, Evaluation
+from spendgate.vmark import Edit, Evaluation, Fault
 from spendgate.vmark.names import dependencies, reduced
 
 CHUNK_BYTES = 2**16
@@ -37,25 +36,33 @@ class Body:
         self._chunks: list[bytes] = []
         self._taken_bytes = 0
 
-    def probe(self) -> Evaluation:
-        """The ledger with one call more, which shows whether its formulas can take the rows of a run."""
-        return self.trial([Entry(1, 0.0, "label", (Line("model", Rates._make([10**9] * 4), 1000, 0, 0, 1000),))])
+    def flaws(self) -> list[str]:
+        """Why its formulas cannot take the rows of a run: that of a call, or of a rejected one, which has no tokens."""
+        lines = (Line("model", Rates._make([10**9] * 4), tokens, 0, 0, tokens) for tokens in (1000, 0))
+        after = self._with_rows([Entry(1, 0.0, "label", (line,)) for line in lines])
+        return self._book.flaws(after) + [
+            one_line(f"with the rows that a run may add, {statement.id} cannot be evaluated: {value.cause}")
+            for statement, result in after.results.items()
+            for value in (result[-2:] if isinstance(result, list) else [result])
+            if isinstance(value, Fault)
+        ]
 
     def trial(self, entries: Sequence[Entry]) -> Evaluation:
+        """With each worst case as one row, and room for the further rows that it may take to round up."""
+        further_rows = sum(self._layout.most_rows(entry) - 1 for entry in entries)
+        return self._with_rows([*entries, *[self._round_up] * further_rows] if further_rows else entries)
+
+    def _with_rows(self, entries: Sequence[Entry]) -> Evaluation:
         return self._book.tally.trial([self._inputs(self._layout.worst_case(entry)) for entry in entries])
 
-    def rounding_usd(self, entries: Sequence[Entry]) -> Decimal:
-        """How much more than their one row each these calls could add, if recorded as several that all round up."""
-        return sum(self._layout.most_rows(entry) - 1 for entry in entries) * self._least_cost
-
     @cached_property
-    def _least_cost(self) -> Decimal:
-        """One step of the Cost rule's rounding, or what it charges for next to nothing if that is more."""
-        crumb = self.trial([Entry(1, 0.0, "", (Line("model", Rates(input=1), 1),))])
-        rule = self._book.sheet.columns["Cost"].rule
-        step = Decimal(f"1e-{(rule and crumb.widths[rule]) or 0}")
-        cost = crumb.columns.get("calls.Cost", [step])[-1]
-        return max(step, cost) if isinstance(cost, Decimal) else step
+    def _round_up(self) -> Entry:
+        """A row of one token that costs at least one step of the Cost rule's rounding."""
+        for power in range(12):
+            entry = Entry(1, 0.0, "", (Line("model", Rates(input=10**power * 1_000_000), 1),), model_calls=0)
+            if self._with_rows([entry]).columns.get("calls.Cost", [0])[-1] != 0:
+                break
+        return entry
 
     def extend(self, entries: Sequence[Entry]) -> None:
         for start in range(0, len(entries), BATCH):

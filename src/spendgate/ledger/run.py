@@ -28,6 +28,7 @@ class RunLedger:
     - `has_policy`: its rules go beyond plain limits on exact costs, so each call needs `objection`.
     - `digest`: the seal, as of the last `render`.
     - `full`: why it can take no further call, if it cannot, as of the last `render`.
+    - `is_readable`: whether that file is within the size that `check` reads.
     """
 
     def __init__(self, opening: bytes | None, limits: Limits, *, run_id: str, started: float, name: str) -> None:
@@ -41,6 +42,7 @@ class RunLedger:
         self.has_policy = not self._body.is_plain
         self.digest = ""
         self.full: str | None = None
+        self.is_readable = True
 
         changed = [
             f"; {param} changed {change}" for param, change in seal.changes(self._last.facts, self._rules.params)
@@ -55,13 +57,7 @@ class RunLedger:
     def objection(self, projected: Sequence[Entry]) -> str | None:
         """With these worst cases added, the assert that fails or cannot be evaluated, if any does."""
         self._catch_up()
-        after = self._body.trial(projected)
-        if problems := self._book.problems(after):
-            return problems[0]
-        spent, budget = number(after, "calls.spent"), number(after, "rates.budget")
-        if spent is not None and budget is not None and spent + self._body.rounding_usd(projected) > budget:
-            return f"assert spent <= rates.budget: {spent:f} leaves no room to round up a row for each rate"
-        return None
+        return next(iter(self._book.problems(self._body.trial(projected))), None)
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
@@ -85,7 +81,8 @@ class RunLedger:
             chunks += [document.data[at:start], *texts]
             at = end
         chunks.append(document.data[at:])
-        self.full = self._book.why_full(sum(map(len, chunks)), self._body.row_count)
+        size = sum(map(len, chunks)), self._body.row_count
+        self.full, self.is_readable = self._book.why_full(*size), self._book.share_used(*size) <= 1
         return chunks
 
     def _catch_up(self) -> None:
@@ -136,7 +133,7 @@ def _require_sound(book: Book, body: Body) -> None:
     if missing or "Cost" in book.inputs or "Cost" not in book.sheet.columns:
         needs = f"the input columns {', '.join(missing)}" if missing else "a column Cost that a rule computes"
         raise LedgerError(f"a run cannot enter its calls in {book.name}: the table of calls needs {needs}")
-    if flaws := book.flaws(body.probe()):
+    if flaws := body.flaws():
         raise LedgerError(f"{book.name} cannot be verified, so no call is sent: {flaws[0]}")
     rates = book.document.sheets.get("rates")
     if rates and "budget" in rates.scalars and book.cap(0) is None:
