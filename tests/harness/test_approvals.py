@@ -228,3 +228,11 @@ async def test_a_run_still_spends_from_its_named_budget_after_a_pause(load, spen
     harness = load()
     done = await answer(harness, await harness.run("t", "pay them", parent="team"))
     assert (done.status, done.error.details["budget"]) == ("blocked", "team")
+
+
+def test_a_handler_that_exits_does_not_hang_a_synchronous_caller(project, paid):
+    project.app(SCRIPT, TOOLS, "tasks: { t: { tools: [pay] } }", "approvals: { use: callback, handler: 'quit:now' }")
+    project.write("quit.py", "def now(request): raise SystemExit(7)")
+    program = "import spendgate; spendgate.load().run_sync('t', 'pay them')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=20)
+    assert (done.returncode, done.stderr) == (7, b"")

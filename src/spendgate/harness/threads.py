@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -38,7 +39,14 @@ async def call_app(function: Callable[..., Any], /, *arguments: object, **keywor
 @cache
 def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="spendgate-harness", daemon=True)
+
+    def serve() -> None:
+        while True:
+            # A task that raises one of these stops its loop, and every caller would then wait for ever.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    thread = threading.Thread(target=serve, name="spendgate-harness", daemon=True)
     thread.start()
     return loop, thread
 
