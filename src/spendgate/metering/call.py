@@ -332,12 +332,13 @@ class Call(ABC):
                 lines += usage.lines(model, tariff, self._variant if usage.variant is None else usage.variant)
         except ValueError:
             return ASSUMED
+        output_tokens = sum(usage.output for usage in usages)
         if nano_usd := _reported_nano(tally.reported_cost):
             lines = at_reported_cost(lines or [Line(self.model)], nano_usd)
-        elif self._generates and not any(usage.output for usage in usages) and WRITTEN.search(tally.sample):
+        elif self._generates and not output_tokens and any(map(WRITTEN.search, tally.sample)):
             return ASSUMED  # The model wrote something, and the usage says that it did not.
         if usages and not any(usage.model for usage in usages):  # Another model counts in other tokens.
-            self._learn(sum(usage.input for usage in usages), sum(usage.output for usage in usages), tally.reply_id)
+            self._learn(sum(usage.input for usage in usages), output_tokens, tally.reply_id)
         return Outcome("settled", tuple(lines) or (Line(self.model),), tally.hit_limit)
 
     def _learn(self, input_tokens: int, output_tokens: int, reply_id: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -44,7 +45,7 @@ class Tally(ABC):
     hit_limit = False
     reply_id = ""
     reported_cost: object = None
-    sample = b""  # Enough of the reply to tell whether the model wrote anything.
+    sample: Sequence[bytes] = ()  # The end of the reply, to tell whether the model wrote anything.
 
     def parse(self, payload: bytes) -> Any:
         try:
@@ -110,7 +111,7 @@ class WholeReader:
         body, self._chunks = b"".join(self._chunks), []
         tool_calls = 0
         if self._tally is not None:
-            self._tally.sample = body
+            self._tally.sample = (body,)
             try:
                 tool_calls = sum(map(self._tally.whole, as_objects(self._tally.parse(body))))
             except (ValueError, RecursionError):
@@ -145,6 +146,7 @@ class StreamReader:
         self._held = held or ()
         self._held_output = sum(line.output_tokens for line in self._held)
         self._gauge = _Gauge(self._held_output, tally.TEXT) if held else None
+        self._latest: deque[bytes] = deque(maxlen=16)
         self._ended = False  # The client has had our error, and gets nothing more.
 
     def feed(self, chunk: bytes) -> bytes:
@@ -153,6 +155,7 @@ class StreamReader:
         block = self._framing.take(chunk)
         if not block:
             return self._cut() if len(self._framing.pending) > MAX_BODY_BYTES else b""
+        self._latest.append(block)
         ready = self._relay(block)
         gauge, tally = self._gauge, self._tally
         if gauge and not tally.complete and (gauge.passed(block) or tally.running_output() > self._held_output):
@@ -161,6 +164,7 @@ class StreamReader:
 
     def finish(self) -> bytes:
         rest = b"" if self.overrun else self._relay(bytes(self._framing.pending))
+        self._tally.sample = (*self._latest, rest)
         self._framing.pending.clear()
         self.outcome = self._settle()
         if self.overrun and self._tally.running_output() > self._held_output:
@@ -172,8 +176,6 @@ class StreamReader:
         return rest
 
     def _relay(self, block: bytes) -> bytes:
-        if not self._tally.sample and WRITTEN.search(block):
-            self._tally.sample = block
         if self._marked(block):
             return b"".join([self._read(event) for event in self._framing.events(block)])
         return b"" if self._ended else block
