@@ -145,6 +145,20 @@ def test_a_cell_is_rewritten(before, after, rows_above):
     assert formatted(document(before)) == document(after)
 
 
+@pytest.mark.parametrize("row", ["| 7@ | 7@ | 7@ |", "7@|7@|7@", "  |7@ \\||7@|7@"])
+def test_an_anchor_in_a_table_rewrites_only_cells_that_no_formula_uses(row):
+    text = f"| K | A | Z |\n|-|-|-|\n{row}\n{row}\n".replace("@", "<!--vmark=s.x-->") + sheet("x = COUNT(A)")
+    assert re.findall(r"(.)<!--", formatted(text)) == list("272272")
+
+
+def test_skipping_the_rows_of_long_tables_changes_no_finding(monkeypatch):
+    texts = [text for seed in range(400) if (text := damaged(seed).decode()).count("|") > 256]
+    assert len(texts) > 50
+    quick = [repr(findings(text)) for text in texts]
+    monkeypatch.setattr("spendgate.vmark.markdown._row_runs", lambda data: [])
+    assert [repr(findings(text)) for text in texts] == quick
+
+
 def test_only_dates_with_one_reading_are_fixed():
     text = sheet("x = MAX(A)", "25.12.2030", "1/2/2030", "1/2/30")
     assert formatted(text) == text

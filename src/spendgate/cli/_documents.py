@@ -52,7 +52,8 @@ def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
 def failure(error: SpendgateError) -> Json:
     """Say what went wrong on stderr, and return it for the JSON."""
     say([f"spendgate: {error}"], sys.stderr)
-    return {"code": "WRITE" if isinstance(error, LedgerError) else error.code.upper(), "message": error.message}
+    code = "read" if isinstance(error, DocumentError) else "write" if isinstance(error, LedgerError) else error.code
+    return {"code": code.upper(), "message": error.message}
 
 
 def read_document(path: str) -> Document:

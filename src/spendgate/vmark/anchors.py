@@ -137,8 +137,7 @@ def _is_in_formula_cell(document: Document, node: Node) -> bool:
     if not before or node.start >= document.tabled[before - 1][0].end:
         return False
     table, sheet = document.tabled[before - 1]
-    index = table.column_at(node.start)
-    return any(column.index == index and (column.is_read or column.rule) for column in sheet.columns.values())
+    return table.column_at(node.start) in sheet.formula_columns
 
 
 def _percent(value: Value, width: int | None, decoration: Decoration) -> str:

@@ -1,6 +1,7 @@
 """A document: its sheets, their tables and statements, and its anchors."""
 
 import re
+from functools import cached_property
 
 from spendgate.vmark.findings import DocumentError, Finding, unsupported
 from spendgate.vmark.markdown import Comment, Element, Node, Span, outline
@@ -41,6 +42,11 @@ class Sheet:
         self.columns: dict[str, Column] = {}
         self.aliases: dict[str, Column] = {}
         self.scalars: dict[str, Statement] = {}
+
+    @cached_property
+    def formula_columns(self) -> set[int]:
+        """The indexes of the columns that formulas read or write. Known once names are resolved."""
+        return {column.index for column in self.columns.values() if column.is_read or column.rule}
 
     def of_kind(self, *kinds: str) -> list[Statement]:
         return [statement for statement in self.statements if statement.kind in kinds]

@@ -1,6 +1,7 @@
 """A table's cells, split once and read a column at a time."""
 
 import re
+from bisect import bisect_left
 from functools import cached_property
 from itertools import accumulate
 
@@ -28,6 +29,11 @@ def _split(line: bytes) -> list[bytes]:
     return line.strip().removeprefix(b"|").removesuffix(b"|").split(b"|")
 
 
+def _lead(line: bytes) -> int:
+    """How many bytes stand before a row's first cell."""
+    return len(line) - len(line.lstrip()) + line.lstrip().startswith(b"|")
+
+
 def _hide_escapes(text: bytes) -> bytes:
     return text.replace(_ESCAPED, _HIDDEN) if b"\\" in text else text
 
@@ -47,6 +53,7 @@ class Table:
         self._body_start = data.find(b"\n", header_end + 1, end) + 1 or end
         self.headers = [cell_text(_decode(cell)) for cell in _split(_hide_escapes(data[start:header_end]))]
         self._texts: dict[int, list[str]] = {}
+        self._cell_edges: list[int] = []  # Of the line that `column_at` last looked at.
         self._stride = len(self.headers) + 1
         self._line_count = data.count(b"\n", self._body_start, end)
         if max(self._line_count * self._stride, data.count(b"|", start, end)) > MAX_CELLS:
@@ -103,7 +110,7 @@ class Table:
     def cell_spans(self, row: int) -> list[Span]:
         """The cells that the row really has, with their padding."""
         start, line = self._lines[row]
-        start += len(line) - len(line.lstrip()) + line.lstrip().startswith(b"|")
+        start += _lead(line)
         spans = []
         for cell in _split(line):
             spans.append((start, start + len(cell)))
@@ -111,5 +118,11 @@ class Table:
         return spans
 
     def column_at(self, offset: int) -> int:
-        line = self._data[max(self._data.rfind(b"\n", 0, offset) + 1, self.start) : offset]
-        return _hide_escapes(line).lstrip().removeprefix(b"|").count(b"|")
+        """The line is split once, however many anchors it holds."""
+        if not (self._cell_edges and self._cell_edges[0] < offset <= self._cell_edges[-1]):
+            start = max(self._data.rfind(b"\n", 0, offset) + 1, self.start)
+            line = _hide_escapes(self._data[start : self._data.find(b"\n", offset) + 1 or self.end])
+            self._cell_edges = list(
+                accumulate((len(cell) + 1 for cell in _split(line)), initial=start + _lead(line) - 1)
+            )
+        return bisect_left(self._cell_edges, offset) - 1
