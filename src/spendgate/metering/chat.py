@@ -112,7 +112,8 @@ class _ChatTally(OpenAITally):
                 self._unfinished -= 1
                 self.hit_limit |= reason == "length"
             delta = as_object(choice.get("delta"))
-            self._outdated |= any(value for name, value in delta.items() if name != "role")
+            if self._usage:
+                self._outdated |= any(value for name, value in delta.items() if name != "role")
             for call in as_objects(delta.get("tool_calls") or delta.get("function_call")):
                 tool_calls += self._starts(call, str(choice.get("index")))
         if not event.get("usage"):
