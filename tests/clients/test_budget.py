@@ -95,6 +95,19 @@ def test_what_goes_around_metering_is_refused(provider):
     assert provider.requests == []
 
 
+def test_a_request_that_cannot_be_written_costs_nothing(provider):
+    with budget(max_usd=1) as run, pytest.raises(openai.APIConnectionError):
+        run.instrument(openai.OpenAI(api_key="made-up\n", max_retries=0)).chat.completions.create(**CHAT)
+    assert (run.spent, provider.requests) == (0, [])
+
+
+def test_a_stream_has_been_charged_when_the_loop_over_it_ends(provider):
+    provider.reply = Reply(tokens=16, chunk_delay_s=0.05)
+    with budget(max_usd=1) as run:
+        list(run.instrument(openai.OpenAI()).chat.completions.create(**CHAT, stream=True))
+        assert run.spent == provider.bill
+
+
 def test_threads_share_the_cap_and_use_it(provider):
     with budget(max_usd="0.25") as run:
         client = run.instrument(openai.OpenAI())

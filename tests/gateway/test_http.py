@@ -86,6 +86,20 @@ def test_unknown_fields_and_headers_pass_both_ways(start, provider):
     assert (provider.requests[-1].json["novel"], provider.requests[-1].headers["x-novel"]) == ({"a": 1}, "out")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_upstream_that_quotes_the_key_does_not_hand_it_to_the_child(start, provider, stream):
+    key = provider.keys["openai"]
+    provider.reply = Reply(extra={"error": {"message": f"{key} is over its quota"}}, headers={"x-key": key})
+    reply = start("--max-usd", "2").post(json={**CHAT, "stream": stream})
+    assert "over its quota" in reply.text
+    assert key not in reply.text + str(reply.headers)
+
+
+def test_a_long_header_does_not_lose_a_billed_reply(start, provider):
+    provider.reply = Reply(headers={"x-long": "a" * 20_000})
+    assert len(start("--max-usd", "2").post(json=CHAT).headers["x-long"]) == 20_000
+
+
 def test_what_cannot_be_metered_never_reaches_the_provider(start, provider):
     run = start("--max-usd", "2")
     big = json.dumps({**CHAT, "padding": "a" * (65 << 20)}).encode()

@@ -2,6 +2,7 @@ import os
 import pty
 import select
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -41,6 +42,7 @@ def test_the_child_keeps_its_streams_and_exit_code(spendgate):
         ("--max-usd 1 --ledger . -- touch started", "folder|directory"),
         ("--max-usd 1 --ledger notes.md -- touch started", "notes.md"),
         ("--max-usd 1 --store notes.md -- touch started", "cannot use the store"),
+        ("--max-usd 1 --ledger= -- touch started", "--ledger is empty"),
         ("--budget nowhere -- touch started", "no budget named 'nowhere'"),
     ],
 )
@@ -103,6 +105,16 @@ def test_status_shows_a_live_run_and_forgets_it_afterwards(start, spendgate):
     assert "left of $2.00" in spendgate("status").stdout
     run.finish()
     assert spendgate("status").stdout == "no live runs\n"
+
+
+def test_status_watch_follows_a_run(start):
+    run = start("--max-usd", "2")
+    with subprocess.Popen(["spendgate", "status", "--watch"], stdout=subprocess.PIPE, text=True) as watch:
+        assert any("0 calls" in line for line in watch.stdout)
+        run.post(json=CHAT)
+        assert any("1 calls" in line for line in watch.stdout)
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait() == 130
 
 
 @pytest.fixture

@@ -71,6 +71,8 @@ class Run(Scope):
     def fault(self) -> SpendgateError | None:
         if self.scribe and (failure := self.scribe.failure):
             return LedgerError(f"no call is sent while the ledger cannot be written: {failure}")
+        if self.scribe and (full := self.scribe.ledger.full):
+            return BudgetExceeded(f"refused at step {self.step}: {full}", {"budget": self.name, "limit": "ledger"})
         return super().fault()
 
     def status(self) -> Status:

@@ -75,6 +75,8 @@ def _how_to_go_on(run: Run, ending: Ending, path: str) -> str | None:
     details = run.last_refusal.details if run.last_refusal else {}
     if run.breach:
         return "this ledger records a breach and fails its check; start a new one"
+    if details.get("limit") == "ledger":
+        return "this ledger is full; start a new one"
     if ending.expired:
         return again
     if run.last_refusal and run.last_refusal.code == "unmeterable":

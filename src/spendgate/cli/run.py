@@ -23,6 +23,9 @@ from spendgate.metering.prices import Price
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     command = _command(args.command)
+    for flag in ("ledger", "budget", "store", "config"):
+        if getattr(args, flag) == "":  # Usually a shell variable that is not set.
+            raise UsageError(f"--{flag} is empty; give it a value, or leave it out")
     limits = limits_from(args)
     prices: dict[str, Price] = {}
     if args.config:

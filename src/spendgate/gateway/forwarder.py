@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,9 +15,11 @@ from spendgate.calls.exchange import COUNT_TIMEOUT_S, NO_COUNT
 from spendgate.gateway.routes import KEY_HEADERS, Route
 from spendgate.gateway.upstreams import Upstream
 
+MAX_HEADER_BYTES = 65_536
 NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
 
+_ERROR = re.compile(rb'"error"(?!: ?null)')
 _SILENCE_S = 900  # Past the ten minutes that providers allow an unstreamed call.
 _PER_HOP = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer",
@@ -34,6 +37,7 @@ class Forwarder:
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S),
+            max_field_size=MAX_HEADER_BYTES,
         )
 
     def headers(self, route: Route, incoming: CIMultiDictProxy[str]) -> CIMultiDict[str]:
@@ -66,15 +70,22 @@ class Forwarder:
         await self._session.close()
 
 
-def reply_headers(reply: aiohttp.ClientResponse) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in reply.headers.items() if name.lower() not in _PER_HOP]
+def reply_headers(reply: aiohttp.ClientResponse, upstream: Upstream) -> list[tuple[str, str]]:
+    headers = [(name, value) for name, value in reply.headers.items() if name.lower() not in _PER_HOP]
+    for key in upstream.secrets:
+        headers = [header for header in headers if key not in header[1]]
+    return headers
+
+
+def errors_without_keys(body: bytes, upstream: Upstream) -> bytes:
+    """An error can also follow a 200. What a model writes is left alone, as a placeholder key may be a real word."""
+    return without_keys(body, upstream) if _ERROR.search(body) else body
 
 
 def without_keys(body: bytes, upstream: Upstream) -> bytes:
     """Some upstreams quote the key in their errors."""
-    for key in upstream.keys.values():
-        if len(key) >= 8:  # Anything shorter is a placeholder, and could be an ordinary word.
-            body = body.replace(key.encode(), b"[key withheld]")
+    for key in upstream.secrets:
+        body = body.replace(key.encode(), b"[key withheld]")
     return body
 
 

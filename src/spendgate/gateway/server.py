@@ -13,7 +13,15 @@ from spendgate.calls.exchange import Count, Exchange, open_exchange
 from spendgate.calls.scope import Scope
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError
 from spendgate.gateway.downstream import ClientLeft, Downstream, TooLarge
-from spendgate.gateway.forwarder import BROKEN, NEVER_CONNECTED, Forwarder, reply_headers, without_keys
+from spendgate.gateway.forwarder import (
+    BROKEN,
+    MAX_HEADER_BYTES,
+    NEVER_CONNECTED,
+    Forwarder,
+    errors_without_keys,
+    reply_headers,
+    without_keys,
+)
 from spendgate.gateway.routes import Route, route
 from spendgate.gateway.upstreams import Upstream
 from spendgate.metering.interface import Request
@@ -40,7 +48,8 @@ class Gateway:
         self._meter = meter
         self._authorize = authorize
         self._forwarder = Forwarder(upstreams)
-        self._runner = web.ServerRunner(web.Server(self.handle, access_log=None), shutdown_timeout=0.1)
+        server = web.Server(self.handle, access_log=None, max_field_size=MAX_HEADER_BYTES)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         self._calls: set[asyncio.Task[object]] = set()
         self._places: dict[int, int] = {}  # A client that gave up waiting gets its place back when it resends.
         self._stopping = False
@@ -154,19 +163,20 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
         body = exchange.finish()
         return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
-    await client.begin(reply.status, reply_headers(reply))
+    upstream = client.route.upstream
+    await client.begin(reply.status, reply_headers(reply, upstream))
     content, ready, torn = reply.content, b"", False
     try:
         # The last bytes go out after the settlement, so that the client's next call finds the money free.
         while not content.at_eof() and not reader.overrun:
             await client.write(ready)
             ready = b""
-            ready = reader.feed(await content.readany())
+            ready = errors_without_keys(reader.feed(await content.readany()), upstream)
     except BROKEN:
         torn = True
     if reader.overrun:
         reply.close()
-    return await client.end(ready + exchange.finish(), torn=torn)
+    return await client.end(ready + errors_without_keys(exchange.finish(), upstream), torn=torn)
 
 
 async def _pass_on(client: Downstream, reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -179,6 +189,5 @@ async def _whole(client: Downstream, reply: aiohttp.ClientResponse, body: bytes)
         return await client.fail(502, f"the {name} upstream answered with a redirect; set its base URL to the new one")
     if client.stream is not None:
         return await client.fail(502, f"the {name} upstream answered a waiting stream with status {status}; try again")
-    if status >= 400:
-        body = without_keys(body, client.route.upstream)
-    return web.Response(status=status, headers=reply_headers(reply), body=body)
+    body = (without_keys if status >= 400 else errors_without_keys)(body, client.route.upstream)
+    return web.Response(status=status, headers=reply_headers(reply, client.route.upstream), body=body)

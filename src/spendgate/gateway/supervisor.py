@@ -53,14 +53,7 @@ class Supervisor:
             argv, environ, notes = stack.enter_context(launch(command, os.environ, upstreams, gateway.url, token))
             for note in notes:
                 self._tell(note)
-            keys = [key for upstream in upstreams.values() for key in upstream.keys.values()]
-            hide_from_children(
-                [
-                    n
-                    for n, value in os.environ.items()
-                    if n not in environ or any(k in value for k in keys if len(k) >= 8)
-                ]
-            )
+            hide_from_children(_sensitive(environ, upstreams))
             self._child = child = Child(argv, environ | {"SPENDGATE_RUN": run.id})
             watchdog.watch(child.group)
             run.on_change = self._changed
@@ -95,3 +88,14 @@ class Supervisor:
                     show = str if field else dollars
                     self._tell(f"80% of {run.limits._fields[field]} is used: {show(spent)} of {show(cap)}")
                 return
+
+
+def _sensitive(child_environ: Mapping[str, str], upstreams: Mapping[str, Upstream]) -> list[str]:
+    """Our variables that are withheld from the child, are keys, or hold a copy of one."""
+    names = {name for upstream in upstreams.values() for name in upstream.keys}
+    secrets = [key for upstream in upstreams.values() for key in upstream.secrets]
+    return [
+        name
+        for name, value in os.environ.items()
+        if name in names or name not in child_environ or any(secret in value for secret in secrets)
+    ]

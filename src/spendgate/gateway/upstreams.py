@@ -68,6 +68,11 @@ class Upstream(NamedTuple):
         return f"<Upstream {self.provider.name}>"
 
     @property
+    def secrets(self) -> list[str]:
+        """The keys worth looking for in text. Anything shorter is a placeholder, and could be an ordinary word."""
+        return [key for key in self.keys.values() if len(key) >= 8]
+
+    @property
     def auth_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
         for variable, key in self.keys.items():

@@ -91,7 +91,10 @@ def export(history: History) -> Export:
     for entry in entries:
         ledger.add(entry)
     ledger.end("closed")
-    return result._replace(ledger=ledger.render())
+    result.ledger.extend(ledger.render())
+    if not ledger.is_readable:
+        result.faults.append(f"with {len(entries):,} calls it is too large to read; a shorter --per gives smaller ones")
+    return result
 
 
 def _cap(history: History, field: int, spent: int, result: Export) -> int | None:

@@ -62,6 +62,13 @@ class _Relay:
         self._reply = reply
         self._guard = guard
 
+    def _feed(self, chunk: bytes) -> bytes:
+        ready = self._reader.feed(chunk)
+        if ready[-16:].rstrip().endswith(b"[DONE]") and (hold := self._exchange.hold):
+            ready += self._reader.finish()  # The SDK stops here, and its caller may ask at once what was spent.
+            hold.settle(self._reader.outcome, overrun=self._reader.overrun)
+        return ready
+
     def _item(self, ready: bytes) -> Item:
         """A refusal is raised in place of the error event that would end the stream."""
         return self._reader.refusal or ready
@@ -76,7 +83,7 @@ class BlockingRelay(_Relay, httpx2.SyncByteStream):
         """What the caller may see. The call has settled before the last of it, however the reply ends."""
         try:
             for chunk in self._reply.iter_bytes():
-                yield self._reader.feed(chunk)
+                yield self._feed(chunk)
                 if self._reader.overrun:
                     break
                 check_deadline(self._exchange.scope)
@@ -121,7 +128,7 @@ class AsyncRelay(_Relay, httpx2.AsyncByteStream):
         try:
             async with asyncio.timeout(self._exchange.scope.time_left()):
                 async for chunk in self._reply.aiter_bytes():
-                    yield self._reader.feed(chunk)
+                    yield self._feed(chunk)
                     if self._reader.overrun:
                         break
         finally:

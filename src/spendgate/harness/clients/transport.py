@@ -16,7 +16,13 @@ from spendgate.harness.clients.streams import AsyncRelay, BlockingRelay, check_d
 from spendgate.metering.interface import Api, ReplyReader, Request
 from spendgate.metering.meter import Meter
 
-_NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.UnsupportedProtocol)
+_NEVER_CONNECTED = (
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+    httpx2.PoolTimeout,
+    httpx2.UnsupportedProtocol,
+    httpx2.LocalProtocolError,  # A header that cannot be sent, such as a key that ends in a line break.
+)
 _FRAMING = (b"content-length", b"content-encoding", b"transfer-encoding")
 # Where the base URL ends in an address that `with_options` has moved.
 _OPENAI_BASE = re.compile(r".*?//[^/]*(?:.*?/v\d[^/]*(?:/openai)?(?=/))?")
