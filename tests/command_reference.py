@@ -10,8 +10,8 @@ from spendgate.cli import COMMANDS, main
 PAGE = Path(__file__).parent.parent / "docs" / "commands.md"
 HEAD = """# Commands
 
-This page is each command's `--help`. Exit code 0 means fine; 1 a finding, a failed assert or a refused row; and 2 that the
-command could not run. [`run` has its own codes](run.md#the-receipt-and-the-exit-code).
+This page is each command's `--help`. Exit code 0 means fine; 1 a finding, a failed assert or a refused row; and 2 that
+the command could not run. [`run` has its own codes](run.md#the-receipt-and-the-exit-code).
 """
 
 

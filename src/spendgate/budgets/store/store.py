@@ -182,7 +182,7 @@ def database_at(url: str) -> Database:
     try:
         from spendgate.budgets.store.postgres import Postgres
     except ImportError as error:
-        raise UsageError('a PostgreSQL store needs its driver, the `postgres` extra: pip install "psycopg[binary]"') from error
+        raise UsageError('a PostgreSQL store needs its driver: pip install "psycopg[binary]"') from error
     return Postgres(url)
 
 
