@@ -85,6 +85,13 @@ async def test_a_task_does_not_wait_on_its_own_hold_nor_do_its_children(run):
         await asyncio.create_task(admit(run, Flat(30)))
 
 
+async def test_a_hold_on_an_unrelated_budget_does_not_keep_a_task_from_waiting(run):
+    blocker = await (await elsewhere(run, 80))
+    await admit(open_run(Limits.parse(max_usd=1)), Flat(10))
+    asyncio.get_running_loop().call_later(0.01, blocker.settle, cost(10))
+    assert await admit(run, Flat(30))
+
+
 async def test_only_the_first_settlement_counts(run):
     hold = await admit(run, Flat(80))
     hold.settle(UNSENT)

@@ -11,4 +11,4 @@ PAGE = (Path(__file__).parents[2] / "docs" / "testing.md").read_text()
 @pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["bill", "script"])
 def test_an_example_prints_what_it_says(example, capsys):
     exec(example, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"#> (.*)", example)
+    assert capsys.readouterr().out.splitlines() == re.findall(r"# > (.*)", example)

@@ -29,8 +29,14 @@ _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", def
 
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:
-    """A place in the queue. A thread or task that has a hold open never waits, as it might wait for itself."""
-    return Ticket(scope, quote, alone=alone, may_wait=not _open_holds(), arrival=arrival)
+    """A place in the queue. A thread or task with a hold open on the same budgets never waits, as it might wait for itself."""
+    may_wait = not any(_compete(hold.scope, scope) for hold in _open_holds())
+    return Ticket(scope, quote, alone=alone, may_wait=may_wait, arrival=arrival)
+
+
+def _compete(one: Scope, other: Scope) -> bool:
+    """Whether the two may draw on the same budget."""
+    return one.gate is other.gate or bool(one.shared and other.shared and one.gate.store is other.gate.store)
 
 
 def _open_holds() -> list[Hold]:
