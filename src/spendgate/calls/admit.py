@@ -29,7 +29,7 @@ _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", def
 
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:
-    """A place in the queue. A thread or task with a hold open on the same budgets never waits, as it might wait for itself."""
+    """A place in the queue. A caller with a hold open on the same budgets never waits: it might wait for itself."""
     may_wait = not any(_compete(hold.scope, scope) for hold in _open_holds())
     return Ticket(scope, quote, alone=alone, may_wait=may_wait, arrival=arrival)
 
