@@ -1,9 +1,12 @@
 import gzip
 import json
 import socket
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import anthropic
 import httpx2
@@ -226,3 +229,26 @@ def test_without_a_key_the_agents_own_login_is_forwarded_and_metered(start, prov
     )
     assert (run.finish(), run.spent) == (0, provider.bill)
     assert "the agent held the anthropic credential" in run.stderr
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_an_https_upstream_is_called_only_if_its_certificate_is_trusted(start, tmp_path, trusted):
+    pem = tmp_path / "server.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-keyout", pem, "-out", pem]
+    subprocess.run(make, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+
+    class HangsUp(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+
+    with HTTPServer(("127.0.0.1", 0), HangsUp) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        env = {"OPENAI_BASE_URL": f"https://127.0.0.1:{server.server_port}/v1"}
+        run = start("--max-usd", "2", env=env | ({"SSL_CERT_FILE": str(pem)} if trusted else {}))
+        assert run.post(json=CHAT).status_code == 502
+    run.finish()
+    assert (run.spent > 0) == trusted, "a call that arrived may have been billed, and one that did not is free"
