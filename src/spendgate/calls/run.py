@@ -28,7 +28,8 @@ class Run(Scope):
     started = 0.0
     scribe: "Scribe | None" = None
     closed = False
-    on_change: Callable[[SpendgateError | None], None] | None = None  # Told of each entry (None) and each refusal.
+    on_entry: Callable[[Entry], None] | None = None  # Both are called under the gate's lock.
+    on_refusal: Callable[[], None] | None = None
 
     calls = 0
     lowered = 0
@@ -56,14 +57,14 @@ class Run(Scope):
         self.assumed += entry.state == "assumed"
         if self.scribe:
             self.scribe.add(entry._replace(step=self._steps))
-        if self.on_change:
-            self.on_change(None)
+        if self.on_entry:
+            self.on_entry(entry)
 
     def refused(self, error: SpendgateError) -> None:
         self.refusals += 1
         self.last_refusal = error
-        if self.on_change:
-            self.on_change(error)
+        if self.on_refusal:
+            self.on_refusal()
 
     def breached(self, error: BudgetExceeded) -> None:
         self.stopped = self.breach = error

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from spendgate.budgets.money import dollars
+from spendgate.budgets.records import Entry
 from spendgate.calls.run import Run
-from spendgate.errors import SpendgateError
 from spendgate.gateway.background import BackgroundGateway
 from spendgate.gateway.child import Child
 from spendgate.gateway.launch import launch
@@ -56,15 +56,12 @@ class Supervisor:
             hide_from_children(_sensitive(environ, upstreams))
             self._child = child = Child(argv, environ | {"SPENDGATE_RUN": run.id})
             watchdog.watch(child.group)
-            run.on_change = self._changed
+            run.on_entry, run.on_refusal = self._recorded, self._refused
             gateway.start(on_failure=child.end)
             code, expired = child.wait(run.expires)
         return Ending(code, expired, self._retrying, child.interrupted, gateway.own_logins)
 
-    def _changed(self, refusal: SpendgateError | None) -> None:
-        if refusal:
-            self._refused()
-            return
+    def _recorded(self, _: Entry) -> None:
         self._refusals = 0
         if not self._warned:
             self._warn()

@@ -37,20 +37,6 @@ class Watched(Scope):
         self._on_entry(entry)
 
 
-def watch(run: Run, on_entry: Callable[[Entry], None]) -> None:
-    """Pass on each entry of the run itself, since a `Watched` below it would slow every admission."""
-
-    def record(entry: Entry) -> None:
-        Run.record(run, entry)
-        on_entry(entry)
-
-    run.record = record  # type: ignore[method-assign]
-
-
-def unwatch(run: Run) -> None:
-    del run.record
-
-
 def open_budget(
     progress: Progress, parent: Scope | None, store: Location | None, runs: Runs | None, clock: Clock
 ) -> Run:

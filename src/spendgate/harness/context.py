@@ -65,7 +65,7 @@ class RunContext(Traced):
     def __init__(self, app: App, task: Task, progress: Progress, run: Run, clock: Clock) -> None:
         super().__init__(app, task, progress, run, clock)
         self.scope: Scope = run
-        accounts.watch(run, self.tally)
+        run.on_entry = self.tally
         self.checkpoint: Any = None  # A resumable runner keeps its JSON state here, and gets it back as `resume`.
         self.can_wait = False
         self.keep = False  # Somebody may ask for its result later.

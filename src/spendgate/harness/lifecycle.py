@@ -149,7 +149,7 @@ def seal(ctx: RunContext) -> None:
         for hold in ctx.scope.holds:
             ctx.tally(hold.worst)
         ctx.progress.spent = ctx.run.spent.plus(ctx.run.held)
-        accounts.unwatch(ctx.run)
+        ctx.run.on_entry = None
 
 
 def pause(ctx: RunContext) -> Ending:

@@ -36,7 +36,6 @@ class Layer:
 
     name: str
     file: Path
-    is_profile: bool = False
 
     def __str__(self) -> str:
         return self.name

@@ -116,6 +116,6 @@ class _Finder:
 
 
 def _read_profile(file: Path, app_owned: bool) -> Profile:
-    root = read_yaml(Layer(file.name, file, is_profile=True))
+    root = read_yaml(Layer(file.name, file))
     header = _header(ProfileHeader, root)
     return Profile(replace(root, value={k: v for k, v in root.value.items() if k != "metadata"}), header, app_owned)
