@@ -1,6 +1,7 @@
 """One schedule: the budgets, processes and faults that a seed picks, run to the end and then audited."""
 
 import asyncio
+import gc
 import os
 import tempfile
 from collections import Counter
@@ -33,6 +34,7 @@ class Result(NamedTuple):
 @contextmanager
 def simulator():
     """Yields the function that runs one seed, with an empty environment and a temporary HOME."""
+    gc.collect()  # An SDK client left by another test closes itself on whatever loop is running when it is collected.
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home, clear=True):
         folder = Path(home).resolve()
         yield lambda seed: _simulate(seed, folder)
