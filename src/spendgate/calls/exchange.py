@@ -95,7 +95,9 @@ class Exchange:
     def finish(self) -> bytes:
         """The reply has ended or torn. Settle it, and return what is still owed to the client."""
         reader, self._reader = self._reader, None  # It refers back to us, which would keep the request in memory.
-        assert self.hold and reader
+        if reader is None:  # It has finished already.
+            return b""
+        assert self.hold
         rest = reader.finish()
         self.hold.settle(reader.outcome, overrun=reader.overrun)
         return rest

@@ -64,9 +64,8 @@ class _Relay:
 
     def _feed(self, chunk: bytes) -> bytes:
         ready = self._reader.feed(chunk)
-        if ready[-16:].rstrip().endswith(b"[DONE]") and (hold := self._exchange.hold):
-            ready += self._reader.finish()  # The SDK stops here, and its caller may ask at once what was spent.
-            hold.settle(self._reader.outcome, overrun=self._reader.overrun)
+        if ready[-16:].rstrip().endswith(b"[DONE]"):
+            ready += self._exchange.finish()  # The SDK stops here, and its caller may ask at once what was spent.
         return ready
 
     def _item(self, ready: bytes) -> Item:
