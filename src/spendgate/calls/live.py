@@ -19,7 +19,6 @@ _SIZE = 8192  # A notice is rewritten in place with one write, padded so that no
 class Status(NamedTuple):
     run_id: str
     pid: int
-    name: str
     ledger: str
     started: float
     limits: Limits

@@ -80,7 +80,7 @@ class Run(Scope):
         ledger = self.scribe.path if self.scribe else ""
         with self.gate.lock:
             amounts = self.spent, self.held, len(self.gate.queue)
-        return Status(self.id, os.getpid(), self.name, ledger, self.started, self.limits, *amounts)
+        return Status(self.id, os.getpid(), ledger, self.started, self.limits, *amounts)
 
     def close(self, *, keep: bool = False) -> None:
         """End the run. Its ledger gets the worst case of any call still in flight, which still settles as it should.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import NOTHING, Amount, Caps
+from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps
 from spendgate.budgets.periods import Per, Period, period_at
 from spendgate.budgets.store.database import Database, marks
 
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 class Settings(NamedTuple):
-    caps: Caps = (None, None, None, None)
+    caps: Caps = NO_CAPS
     per: Per | None = None
     timezone: str = "UTC"
     parent: str | None = None
