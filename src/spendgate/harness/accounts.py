@@ -1,27 +1,27 @@
 """A run's place among the budgets: opening it, its own tally, and the words for a limit that stops it."""
 
+import os
 import time
 from collections.abc import Callable
 from decimal import Decimal
-from weakref import WeakKeyDictionary
 
 from spendgate.budgets.admission import Demand, Refused, decide
 from spendgate.budgets.limits import Limits
 from spendgate.budgets.money import to_usd
 from spendgate.budgets.records import Entry
 from spendgate.calls import refusals
+from spendgate.calls.gate import Gate
 from spendgate.calls.hold import Hold
 from spendgate.calls.run import Location, Run, open_run
 from spendgate.calls.scope import Scope
-from spendgate.errors import BudgetExceeded, DeadlineExceeded, RunBlocked
+from spendgate.errors import BudgetExceeded, RunBlocked
+from spendgate.harness import sharing
 from spendgate.harness.clock import Clock, SystemClock
 from spendgate.harness.state import Progress, Runs, SqliteRuns
 from spendgate.harness.values import Usage
 
 ONE_MODEL_CALL = Demand(0, 1, 0, 0)
 ONE_TOOL_CALL = Demand(0, 0, 0, 0, model_calls=0, tool_calls=1)
-
-_remainders: WeakKeyDictionary[Scope, Scope] = WeakKeyDictionary()
 
 
 class Watched(Scope):
@@ -32,6 +32,7 @@ class Watched(Scope):
     def __init__(self, parent: Scope, on_entry: Callable[[Entry], None]) -> None:
         super().__init__(parent.gate, parent.name, parent=parent, spent=parent.spent)
         self._on_entry = on_entry
+        sharing.adopt(self)
 
     def record(self, entry: Entry) -> None:
         self._on_entry(entry)
@@ -44,7 +45,9 @@ def open_budget(
     inherited = parent.shared if parent else ()
     shared = [name for name in progress.shared if name not in inherited]
     durable = isinstance(runs, SqliteRuns)
-    if isinstance(runs, SqliteRuns) and not (store or parent or shared or progress.ledger):
+    if progress.block_store and os.path.isfile(progress.block_store) and not (parent and parent.gate.store):
+        store = store or progress.block_store
+    if isinstance(runs, SqliteRuns) and not (store or parent or shared or progress.ledger or progress.blocks):
         store = f"{runs.path}-spend"  # Beside the state, so that whoever can read the one finds the other.
     run = open_run(
         progress.limits,
@@ -57,22 +60,14 @@ def open_budget(
         spent=progress.spent,
         clock=time.monotonic if isinstance(clock, SystemClock) else lambda: clock.now().timestamp(),
     )
-    progress.shared = run.shared = (*run.shared, *shared[1:])
+    with run.gate.lock:
+        run.shared += tuple(shared[1:])
+        sharing.adopt(run)
+        blocks = sharing.blocks_of(run)
+        progress.shared = tuple(name for name in run.shared if name not in blocks)
     if progress.seconds_left is not None:
         run.expires = run.clock() + progress.seconds_left
     return run
-
-
-def continuation(scope: Scope) -> Scope:
-    """This budget or, once it has ended, one that holds what it had left for all the runs that paused inside it."""
-    with scope.gate.lock:
-        if not isinstance(scope.obstacle(), BudgetExceeded | DeadlineExceeded):
-            return scope
-        if scope not in _remainders:
-            parent = continuation(scope.ancestors[0]) if scope.ancestors else None
-            limits, spent = scope.limits._replace(deadline=None), scope.spent.plus(scope.held)
-            _remainders[scope] = Scope(scope.gate, scope.name, limits, parent=parent, spent=spent)
-        return _remainders[scope]
 
 
 def usage_of(entry: Entry) -> tuple[Usage, int]:
@@ -91,13 +86,23 @@ def add_spend(progress: Progress, usage: Usage, nano_usd: int) -> None:
     progress.nano_usd += nano_usd
 
 
-def suspend_budget(progress: Progress, run: Run) -> None:
-    """Stop the clock. An enclosing budget may be gone by the answer, so the run keeps no more than it had left."""
+def suspend_budget(progress: Progress, run: Run, runs: Runs) -> None:
+    """Stop the clock. An enclosing budget may be gone by the answer, so the run keeps no more than it had left.
+
+    Where another process can answer, what that budget has left is shared through the store from now on.
+    """
     progress.seconds_left = run.time_left()
+    remember_blocks(progress, run.gate, sharing.share_for_pause(run, durable=isinstance(runs, SqliteRuns)))
     for outer in run.ancestors:
         nano_usd, *counts = (None if left is None else left + n for left, n in zip(outer.left, run.spent, strict=True))
         kept = Limits(None if nano_usd is None else to_usd(nano_usd), counts[0], counts[1], counts[2])
         progress.limits = progress.limits.tightest(kept._replace(deadline=outer.limits.deadline))
+
+
+def remember_blocks(progress: Progress, gate: Gate, names: tuple[str, ...]) -> None:
+    if names and gate.store:
+        progress.blocks = tuple(dict.fromkeys((*progress.blocks, *names)))
+        progress.block_store = progress.block_store or gate.store.database.name
 
 
 def shortfall(scope: Scope, demand: Demand) -> BudgetExceeded | None:

@@ -14,7 +14,7 @@ from spendgate.budgets.limits import Limits
 from spendgate.calls.run import Location
 from spendgate.calls.scope import Scope
 from spendgate.errors import InternalError, NotFound, SpendgateError, UsageError
-from spendgate.harness import accounts, approvals, lifecycle
+from spendgate.harness import accounts, approvals, lifecycle, sharing
 from spendgate.harness.app import App
 from spendgate.harness.clock import Clock
 from spendgate.harness.context import ACTIVE, RunContext
@@ -106,7 +106,7 @@ class Engine:
             if progress.run_id not in self._live:
                 self._runs.release(progress.run_id)
                 if ctx:
-                    ctx.run.close()
+                    sharing.close(ctx.run)
 
     async def drive(self, ctx: RunContext, work: Coroutine[Any, Any, Any]) -> RunResult:
         """Do the work of an open run until it ends or pauses."""
@@ -138,7 +138,7 @@ class Engine:
                 self._paused_in[ctx.run_id] = ctx.run.ancestors[0]
         finally:
             try:
-                ctx.run.close(keep=still_needed)
+                sharing.close(ctx.run, keep=still_needed)
             finally:
                 self._live.pop(ctx.run_id, None)
                 self._runs.release(ctx.run_id)
@@ -190,7 +190,7 @@ class Engine:
             progress = saved.progress
             resumable = bool(progress and progress.answered)
             wanted = cancel or (saved.running and (resume or not resumable))
-            ctx = self._reopen(saved, progress) if progress and wanted else None
+            ctx = self._reopen(saved, progress, spends=resumable and not cancel) if progress and wanted else None
         except BaseException:
             self._runs.release(run_id)
             raise
@@ -216,28 +216,37 @@ class Engine:
         hint = f"in {self._runs.path}" if isinstance(self._runs, SqliteRuns) else "here; see `state.use: sqlite`"
         raise NotFound(f"there is no run {run_id} {hint}")
 
-    def _parent_after_pause(self, run_id: str) -> Scope | None:
-        """The budget that it paused in, unless that has ended and the answer comes from inside another."""
-        outer, here = self._paused_in.get(run_id), CURRENT.get()
+    def _parent_after_pause(self, progress: Progress) -> Scope | None:
+        """The budget that it paused in. If that has ended and the answer comes from inside another, it needs both."""
+        outer, here = self._paused_in.get(progress.run_id), CURRENT.get()
         if outer is None:
             return here
-        going_on = accounts.continuation(outer)
-        return going_on if going_on is outer or here is None or here in outer.chain else here
+        going_on = sharing.continuation(outer)
+        if going_on is outer or here is None or here in outer.chain:
+            return going_on
+        outer.gate.store = outer.gate.store or here.gate.store
+        accounts.remember_blocks(progress, outer.gate, sharing.share(going_on))
+        if progress.blocks:
+            here.gate.store = here.gate.store or outer.gate.store
+        return here
 
-    def _reopen(self, saved: Saved, progress: Progress) -> RunContext:
+    def _reopen(self, saved: Saved, progress: Progress, *, spends: bool = True) -> RunContext:
         """Take a claimed run up again. After a crash, the journal knows of calls that the saved state does not."""
         with suppress(NotFound):  # The spec may have been tightened while the run waited.
             progress.limits = progress.limits.tightest(self.app.effective.run_budget(progress.task))
-        ctx = self.context(progress, self._parent_after_pause(progress.run_id))
+        ctx = self.context(progress, self._parent_after_pause(progress))
         ctx.trace, ctx.keep = list(saved.result.trace), True
         if saved.running:
             lost = ctx.run.spent.minus(progress.spent)
             accounts.add_spend(progress, Usage(lost.tokens), lost.nano_usd)
         progress.spent = ctx.run.spent
         try:
+            if spends:
+                accounts.remember_blocks(progress, ctx.run.gate, sharing.blocks_of(ctx.run))
+                sharing.join(ctx.run, progress.blocks, progress.block_store)
             self._runs.save(lifecycle.snapshot(ctx, RunStatus.RUNNING))
         except SpendgateError:
-            ctx.run.close(keep=True)
+            sharing.close(ctx.run, keep=True)
             raise
         self._paused_in.pop(progress.run_id, None)
         self._live[progress.run_id] = ctx

@@ -12,6 +12,7 @@ from spendgate.errors import (
     RunEscalated,
     RunSuspended,
     SpendgateError,
+    StoreError,
     ValidationFailed,
 )
 from spendgate.harness import accounts, approvals
@@ -158,7 +159,10 @@ def pause(ctx: RunContext) -> Ending:
     except (ValueError, TypeError):
         return RunStatus.FAILED, None, InternalError("the run can't wait, as its ctx.checkpoint is not JSON data")
     ctx.progress.answered = None
-    accounts.suspend_budget(ctx.progress, ctx.run)
+    try:
+        accounts.suspend_budget(ctx.progress, ctx.run, ctx.app.runs)
+    except StoreError as error:
+        return RunStatus.FAILED, None, error
     return RunStatus.AWAITING_APPROVAL, None, None
 
 

@@ -43,6 +43,8 @@ class Progress(msgspec.Struct):
     attributes: dict[str, Any]
     ledger: str | None = None
     shared: tuple[str, ...] = ()
+    blocks: tuple[str, ...] = ()  # The named budgets that stand for the blocks which it paused in.
+    block_store: str | None = None  # Where they are: a file, or a server's name without its password.
     input: Any = None
     spent: Amount = NOTHING  # As the gate counts it, so with what the ledger began with.
     usage: Usage = Usage()

@@ -14,6 +14,7 @@ from spendgate.calls.admit import charge_tools
 from spendgate.calls.run import Location, Run, open_run
 from spendgate.calls.scope import Scope
 from spendgate.errors import UsageError
+from spendgate.harness import sharing
 from spendgate.harness.clients.sdks import Client, instrument
 from spendgate.harness.current import CURRENT
 from spendgate.metering.meter import Meter
@@ -111,6 +112,7 @@ class budget:  # Named like `open` or `contextlib.suppress`, for how it reads in
             parent=parent,
             unlimited=UsageError("a budget needs a limit, such as max_usd='0.50', or a ledger or parent that has one"),
         )
+        sharing.adopt(run)
         run.meter = self._meter
         CURRENT.set(run)
         return self
@@ -151,7 +153,7 @@ class budget:  # Named like `open` or `contextlib.suppress`, for how it reads in
     def _close(self) -> None:
         if CURRENT.get() is self._run:
             CURRENT.set(self._outer)
-        self._run.close()
+        sharing.close(self._run)
 
 
 def _price(model: str, rates: Sequence[Dollars]) -> Price:
