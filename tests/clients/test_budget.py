@@ -60,6 +60,27 @@ async def test_every_way_to_call_is_charged_and_the_ledger_checks(provider, spen
     assert spendgate("check", "run.md", "--seal", run.seal).returncode == 0
 
 
+@pytest.mark.parametrize("metered", [False, True])
+@pytest.mark.parametrize("read_all", [False, True])
+async def test_a_stream_has_its_elapsed_time_once_it_is_read_or_closed(provider, metered, read_all):
+    provider.reply = Reply(tokens=20, delay_s=0.05, chunk_delay_s=0.01)
+    async with budget(max_usd=1) as run:
+        wrap = run.instrument if metered else lambda client: client
+        blocking = wrap(openai.OpenAI()).chat.completions.create(**CHAT, stream=True)
+        awaited = await wrap(anthropic.AsyncAnthropic()).messages.create(**MESSAGE, stream=True)
+        for stream in (blocking, awaited):
+            with pytest.raises(RuntimeError, match="read or closed"):
+                _ = stream.response.elapsed
+        if read_all:
+            assert list(blocking) and [event async for event in awaited]
+        else:
+            blocking.close()
+            await awaited.close()
+        times = [stream.response.elapsed for stream in (blocking, awaited)]
+    assert all(0.05 <= each.total_seconds() < 30 for each in times)
+    assert times == [stream.response.elapsed for stream in (blocking, awaited)]
+
+
 async def test_a_refusal_comes_through_each_sdk_at_once(provider):
     with budget(max_usd="0.001") as run:
         for call in (

@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from queue import Empty, SimpleQueue
 
 import httpx2
@@ -50,17 +52,21 @@ class _Timed(httpx2.SyncByteStream):
 
 
 class _Relay:
+    elapsed: timedelta | None = None  # Where a response looks for it, once its caller has read or closed it.
+
     def __init__(
         self,
         exchange: Exchange,
         reader: ReplyReader,
         reply: httpx2.Response,
         guard: Callable[[], AbstractContextManager[None]],
+        sent_at: float,
     ) -> None:
         self._exchange = exchange
         self._reader = reader
         self._reply = reply
         self._guard = guard
+        self._sent_at = sent_at
 
     def _feed(self, chunk: bytes) -> bytes:
         ready = self._reader.feed(chunk)
@@ -73,6 +79,7 @@ class _Relay:
         return self._reader.refusal or ready
 
     def _hang_up(self) -> None:
+        self.elapsed = timedelta(seconds=time.perf_counter() - self._sent_at)
         if self._exchange.hold:
             self._exchange.hold.orphaned = True
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -96,12 +97,14 @@ class MeteredClient(httpx2.Client):
                 return NO_COUNT
 
             with _closing_on_error(exchange):
-                reply = send(_with_body(request, exchange.admit_blocking(count), scope), stream=True)
+                body, sent_at = exchange.admit_blocking(count), time.perf_counter()
+                reply = send(_with_body(request, body, scope), stream=True)
                 reader = exchange.replied(reply.status_code, reply.headers)
                 if not reader.streamed:
                     reader.feed(read_in_time(reply, scope))
                     return _settled(exchange, reader, reply)
-                response = _relayed(reply, BlockingRelay(exchange, reader, reply, partial(self.binding.guard, scope)))
+                guard = partial(self.binding.guard, scope)
+                response = _relayed(reply, BlockingRelay(exchange, reader, reply, guard, sent_at))
                 if not stream:
                     response.read()
                 return response
@@ -139,13 +142,15 @@ class AsyncMeteredClient(httpx2.AsyncClient):
                 return NO_COUNT
 
             with _closing_on_error(exchange):
-                reply = await send(_with_body(request, await exchange.admit(count), scope), stream=True)
+                body, sent_at = await exchange.admit(count), time.perf_counter()
+                reply = await send(_with_body(request, body, scope), stream=True)
                 reader = exchange.replied(reply.status_code, reply.headers)
                 if not reader.streamed:
                     async with asyncio.timeout(scope.time_left()):
                         reader.feed(await reply.aread())
                     return _settled(exchange, reader, reply)
-                response = _relayed(reply, AsyncRelay(exchange, reader, reply, partial(self.binding.guard, scope)))
+                guard = partial(self.binding.guard, scope)
+                response = _relayed(reply, AsyncRelay(exchange, reader, reply, guard, sent_at))
                 if not stream:
                     await response.aread()
                 return response
