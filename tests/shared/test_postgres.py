@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from spendgate.budgets.store import postgres
@@ -103,6 +104,52 @@ def test_a_process_that_freezes_inside_a_transaction_does_not_block_the_others(d
     assert spent_and_held(direct, "team") == usd("0.10", "0")
 
 
+def test_those_who_queue_behind_a_lock_that_is_stuck_give_up_together(direct, postgres_url, monkeypatch):
+    monkeypatch.setattr(postgres, "LOCK_WAIT_S", 0.5)
+    with psycopg.connect(postgres_url) as stuck, ThreadPoolExecutor(8) as pool:
+        stuck.execute(f"SELECT pg_advisory_xact_lock({postgres.LOCK_KEY})")
+        started = time.monotonic()
+        failures = [read.exception() for read in [pool.submit(spent_and_held, direct, "team") for _ in range(8)]]
+        assert time.monotonic() - started < 3
+    assert all(isinstance(failure, StoreError) for failure in failures)
+    assert any("another transaction has held its lock" in failure.message for failure in failures)
+
+
+def test_libpqs_variables_win_over_our_defaults(postgres_url, monkeypatch):
+    monkeypatch.setenv("PGAPPNAME", "nightly")
+    assert connect(postgres_url).read("SELECT current_setting('application_name')")[1] == [("nightly",)]
+    monkeypatch.setenv("PGCONNECT_TIMEOUT", "soon")
+    with pytest.raises(StoreError, match="connect_timeout: 'soon'"):
+        connect(postgres_url).read("SELECT 1")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause", "remedy"),
+    [
+        (PASSWORD, "guess", "password authentication failed", "user, password and database"),
+        ("/test_", "/tset_", "does not exist", "user, password and database"),
+        ("?sslmode=prefer", "?options=-cdefault_transaction_read_only%3Don", "read-only", "is the primary"),
+        ("?sslmode=prefer", "?schema=public", "not of the form", "libpq's options"),
+    ],
+)
+def test_a_refused_connection_says_what_to_check(cli, postgres_url, right, wrong, cause, remedy):
+    result = cli("budget", "list", "--store", f"{postgres_url}?sslmode=prefer".replace(right, wrong))
+    assert (result.code, cause in result.err, remedy in result.err) == (2, True, True)
+
+
+def test_a_role_that_lacks_a_right_is_told_which_to_get(cli, cluster, postgres_url):
+    cluster.sql(f"CREATE ROLE newcomer LOGIN PASSWORD '{PASSWORD}'")
+
+    def complaint():
+        return cli("budget", "list", "--store", postgres_url.replace("owner:", "newcomer:")).err
+
+    assert "CREATE on the database" in complaint()
+    set_budget(connect(postgres_url), "team", "1")
+    assert "USAGE on the schema spendgate" in complaint()
+    cluster.sql("GRANT USAGE ON SCHEMA spendgate TO newcomer", postgres_url)
+    assert "DELETE on its tables" in complaint()
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -117,6 +164,10 @@ def test_a_process_that_freezes_inside_a_transaction_does_not_block_the_others(d
         "postgresql:/owner:hunter2@{address}/postgres",
         "owner:hunter2@{address}/postgres",
         "host=127.0.0.1 password=hunter2",
+        "postgresql://owner@{address}/postgres&password=hunter2",
+        "postgresql://owner@{address}/postgres;Password=hunter2",
+        "postgresql://owner%3Ahunter2@{address}/postgres",
+        "postgresql://owner:hunter2@127.0.0..1/postgres",
     ],
 )
 def test_a_password_is_in_no_message_however_the_url_is_mistyped(cli, cluster, tmp_path, form):

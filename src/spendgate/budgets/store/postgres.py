@@ -4,6 +4,7 @@ A transaction takes one advisory lock, so it runs alone, as it does in SQLite. I
 its commit. All settings are local to it, so a pooler may sit in between.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from spendgate.budgets.store.database import marks
 from spendgate.budgets.store.schema import NAMESPACE
-from spendgate.errors import UsageError
+from spendgate.errors import StoreError, UsageError
 
 LOCK_KEY = int.from_bytes(b"spendgat")
 
@@ -24,22 +25,28 @@ LOCK_KEY = int.from_bytes(b"spendgat")
 IDLE_S = 4.0
 LOCK_WAIT_S = 6.0
 REPLY_S = 7.0
+_CONNECT_S = 3
 _REST_S = 0.5
 
 _CONNECTION_DEFAULTS = {
-    "connect_timeout": 3,
     "keepalives_idle": 10,
     "keepalives_interval": 2,
     "keepalives_count": 3,
     "tcp_user_timeout": int(REPLY_S * 1000),
     "target_session_attrs": "read-write",
-    "application_name": "spendgate",
+    "fallback_application_name": "spendgate",
 }
 # Nearly every query goes by key. Statistics taken while a table was small must not turn one into a scan.
 _SETTINGS = f"""SET LOCAL search_path = {NAMESPACE}; SET LOCAL jit = off; SET LOCAL extra_float_digits = 3;
     SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off"""
 _CLOCK = "SELECT date_part('epoch', clock_timestamp())"
 _PLACEHOLDERS = re.compile(r"\(\?(?:, \?)*\)")
+
+_CHECK_URL = "check that it is up, can be reached and is the primary, and the URL's user, password and database"
+_GRANT = (
+    f"the role needs USAGE on the schema {NAMESPACE} and SELECT, INSERT, UPDATE, DELETE on its tables, "
+    "and at first use CREATE on the database"
+)
 
 
 class _Connection(psycopg.Connection[tuple[Any, ...]]):
@@ -54,10 +61,12 @@ class Postgres:
 
     def __init__(self, url: str) -> None:
         options = _parse(url)
-        user, port = options.get("user"), options.get("port")
+        # Where USER:PASSWORD was quoted as a whole, libpq takes all of it for the user.
+        user, port = options.get("user", "").partition(":")[0], options.get("port")
         address = f"{f'{user}@' if user else ''}{options.get('host', '')}{f':{port}' if port else ''}"
         self.name = f"postgresql://{address}/{options.get('dbname', '')}"
-        self._options: dict[str, Any] = _CONNECTION_DEFAULTS | options | {"client_encoding": "utf8"}
+        defaults = _CONNECTION_DEFAULTS | {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_S}
+        self._options: dict[str, Any] = defaults | options | {"client_encoding": "utf8"}
         self._cursor: psycopg.ClientCursor[tuple[Any, ...]] | None = None
         self._unsent: list[str] = []
         self._timed_out_at = -_REST_S
@@ -113,17 +122,16 @@ class Postgres:
         if time.monotonic() < self._timed_out_at + _REST_S:
             raise TimeoutError("it is not answering")
         if self._cursor:
-            try:
+            with suppress(psycopg.OperationalError):
                 self._queue(sql, parameters)
                 return self._send()
-            except psycopg.OperationalError as error:
-                if isinstance(error, psycopg.errors.LockNotAvailable):
-                    raise
         try:
             self._cursor = psycopg.ClientCursor(_Connection.connect(autocommit=True, **self._options))
         except psycopg.errors.ConnectionTimeout:
             self._timed_out_at = time.monotonic()
             raise
+        except (psycopg.OperationalError, UnicodeError) as error:  # The second for a host such as `db..example`.
+            raise self._unusable(error, _CHECK_URL) from error
         self._queue(sql, parameters)
         return self._send()
 
@@ -142,7 +150,18 @@ class Postgres:
             if isinstance(error, psycopg.errors._WaitTimeout):
                 self._timed_out_at = time.monotonic()
                 raise TimeoutError(f"no answer in {REPLY_S:.0f} s") from None
+            if isinstance(error, psycopg.errors.LockNotAvailable):
+                self._timed_out_at = time.monotonic()
+                cause = f"another transaction has held its lock for {LOCK_WAIT_S:.0f} s"
+                raise self._unusable(cause, "see in pg_stat_activity what that one waits for") from error
+            # A schema that the role may not use is left out of its search path, as if it were not there.
+            if isinstance(error, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName):
+                raise self._unusable(error, _GRANT) from error
             raise
+
+    def _unusable(self, cause: object, remedy: str) -> StoreError:
+        first_line = str(cause).strip().partition("\n")[0]  # Further lines may quote the statement.
+        return StoreError(f"cannot use the store {self.name}: {first_line}; {remedy}")
 
 
 @lru_cache(maxsize=256)
@@ -151,13 +170,13 @@ def _with_percent_marks(sql: str) -> str:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """libpq's errors quote the URL, and a stray `@` or `/` moves part of the password into a field that is shown."""
+    """libpq's errors quote the URL, and a stray `@`, `/` or `&` moves the password into a field that is shown."""
     with suppress(psycopg.Error, UnicodeError):
         options = conninfo_to_dict(url)
         host, port, database = (str(options.get(name, "")) for name in ("host", "port", "dbname"))
-        if "@" not in host + database and re.fullmatch("[0-9,]*", port):
+        if not re.search("(?i)@|password=", host + database) and re.fullmatch("[0-9,]*", port):
             return options
     raise UsageError(
         "the store's URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE; "
-        "in a password, write @ as %40, / as %2F, a space as %20 and % as %25"
+        "give only libpq's options, and in a password write @ as %40, / as %2F, a space as %20 and % as %25"
     )
