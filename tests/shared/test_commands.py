@@ -171,3 +171,36 @@ def test_an_export_that_cannot_pass_says_why(cli, tmp_path, billed, cause):
     result, passes = exported(cli, tmp_path, "team")
     assert (result.code, passes) == (1, False)
     assert cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("damage", "command"),
+    [
+        ("UPDATE changes SET change = '[1'", "show team"),
+        ("UPDATE changes SET change = '[1'", "export team"),
+        ("UPDATE entries SET entry = '[1'", "export team"),
+        ("UPDATE holds SET entry = '[1'", "export team"),
+        ("UPDATE holds SET entry = '[1'", "set team --per week"),
+    ],
+)
+def test_a_damaged_record_is_explained(cli, sqlite_url, damage, command):
+    store = connect(sqlite_url)
+    set_budget(store, "team", "1")
+    spend(store, "team", "0.10")
+    hold(store, "team", "0.10")
+    with store.transaction() as transaction:
+        transaction.database.execute(damage)
+    result = cli("budget", *command.split(), "--store", sqlite_url)
+    assert (result.code, result.out) == (2, "")
+    assert "has a damaged record of 'team'" in result.err
+
+
+@pytest.mark.parametrize("command", ["list", "show team", "export team --period 2026-05-13"])
+def test_a_time_zone_that_only_another_machine_knows_is_explained(cli, command):
+    set_budget(open_store(), "team", "1", per="day", timezone="Asia/Tokyo")
+    with open_store().transaction() as transaction:
+        for table, column in (("budgets", "timezone"), ("changes", "change")):
+            transaction.database.execute(f"UPDATE {table} SET {column} = REPLACE({column}, 'Tokyo', 'Newtown')")
+    result = cli("budget", *command.split())
+    assert (result.code, "'Asia/Newtown'" in result.err, "upgrade tzdata" in result.err) == (2, True, True)
+    assert cli("budget", "set", "team", "--timezone", "UTC").code == 0

@@ -2,9 +2,9 @@
 
 from datetime import datetime, time, timedelta
 from typing import Literal, NamedTuple
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from spendgate.errors import UsageError
+from spendgate.errors import StoreError, UsageError
 
 Per = Literal["day", "week", "month"]
 
@@ -22,7 +22,7 @@ def period_at(now: float, per: Per | None, timezone: str) -> Period:
     """Periods run from local midnight, so a day can last 23 or 25 hours. Weeks start on Monday."""
     if per is None:
         return FOREVER
-    zone = ZoneInfo(timezone)
+    zone = zone_named(timezone)
     first = datetime.fromtimestamp(now // 1, zone).date()
     if per == "day":
         following = first + timedelta(days=1)
@@ -34,6 +34,17 @@ def period_at(now: float, per: Per | None, timezone: str) -> Period:
         following = (first + timedelta(days=31)).replace(day=1)
     start, end = (datetime.combine(day, time(), zone).timestamp() for day in (first, following))
     return Period(int(start), end, f"{following} 00:00 {timezone}")
+
+
+def zone_named(timezone: str) -> ZoneInfo:
+    """A stored budget's zone, which a machine with a newer list of zones may have set."""
+    try:
+        return ZoneInfo(timezone)
+    except ZoneInfoNotFoundError:
+        raise StoreError(
+            f"a budget has the time zone {timezone!r}, which this machine does not know; "
+            "run `pip install --upgrade tzdata`, or give that budget another --timezone"
+        ) from None
 
 
 def parse_timezone(text: str) -> str:

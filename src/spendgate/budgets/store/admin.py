@@ -1,6 +1,8 @@
 """Creating, changing and removing named budgets. No change forgets a call."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
@@ -8,14 +10,26 @@ import msgspec
 from spendgate.budgets.limits import Amount
 from spendgate.budgets.periods import period_at
 from spendgate.budgets.store.balances import AMOUNT, NAME, Settings, read_settings
+from spendgate.budgets.store.database import Database
 from spendgate.budgets.store.transaction import Totals, Transaction, decode_entry, encode
-from spendgate.errors import UsageError
+from spendgate.errors import StoreError, UsageError
 
 
 class Change(NamedTuple):
     at: float
     by: str
     settings: Settings | None  # As the change left them; None if it removed the budget.
+
+
+@contextmanager
+def decoding(database: Database, name: str) -> Iterator[None]:
+    """Around the decoding of a budget's calls or changes. SQLite does not notice damage inside a value."""
+    try:
+        yield
+    except msgspec.DecodeError as error:
+        raise StoreError(
+            f"the store {database.name} has a damaged record of {name!r} ({error}); restore the store from a backup"
+        ) from None
 
 
 def find_budget(transaction: Transaction, name: str) -> Settings | None:
@@ -41,7 +55,8 @@ def changes(transaction: Transaction, name: str) -> list[Change]:
     if not NAME.fullmatch(name):
         return []
     rows = transaction.database.execute("SELECT change FROM changes WHERE budget = ? ORDER BY number", (name,))
-    return [msgspec.json.decode(text, type=Change) for (text,) in rows]
+    with decoding(transaction.database, name):
+        return [msgspec.json.decode(text, type=Change) for (text,) in rows]
 
 
 def set_budget(transaction: Transaction, name: str, settings: Settings, by: str = "") -> None:
@@ -56,7 +71,8 @@ def set_budget(transaction: Transaction, name: str, settings: Settings, by: str 
         "INSERT INTO budgets VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (name, parent, per, timezone, *caps)
     )
     if before is None or (before.per, before.timezone) != (per, timezone):
-        _recount(transaction, name, settings)
+        with decoding(transaction.database, name):
+            _recount(transaction, name, settings)
     _record(transaction, name, Change(transaction.now, by, settings))
 
 

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
-from spendgate.budgets.periods import Period, period_at
+from spendgate.budgets.periods import Period, period_at, zone_named
 from spendgate.budgets.records import Entry
-from spendgate.budgets.store.admin import Change, changes, require_budget
+from spendgate.budgets.store.admin import Change, changes, decoding, require_budget
 from spendgate.budgets.store.balances import Settings
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import decode_entry
@@ -48,9 +47,10 @@ class History(NamedTuple):
                 f"ORDER BY at, call_id LIMIT {_PAGE}",
                 (self.name, *after, end),
             )
-            for _, call_id, entry in rows:
-                if call_id not in self.dead and call_id not in self.in_flight:
-                    yield decode_entry(entry)
+            with decoding(self.store.database, self.name):
+                for _, call_id, entry in rows:
+                    if call_id not in self.dead and call_id not in self.in_flight:
+                        yield decode_entry(entry)
             if len(rows) < _PAGE:
                 return
             after = rows[-1][:2]
@@ -65,12 +65,13 @@ def read_history(store: Store, name: str, day: date | None = None) -> History:
             "SELECT call_id, entry, (SELECT lease_end FROM owners WHERE id = owner) FROM holds WHERE budget = ?",
             (name,),
         )
-    moment = now if day is None else datetime.combine(day, time(), ZoneInfo(settings.timezone)).timestamp()
+    moment = now if day is None else datetime.combine(day, time(), zone_named(settings.timezone)).timestamp()
     if not 0 <= moment <= now:
         raise UsageError(f"{name!r} has no period for {day}; give a day from 1970 up to today in {settings.timezone}")
     history = History(store, name, settings, record, period_at(moment, settings.per, settings.timezone), now, {}, {})
     for call_id, text, lease_end in holds:
-        entry = decode_entry(text)
+        with decoding(store.database, name):
+            entry = decode_entry(text)
         if history.period.start <= entry.at < history.period.end:
             (history.in_flight if (lease_end or 0) > now else history.dead)[call_id] = entry
     return history
