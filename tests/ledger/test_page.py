@@ -46,6 +46,16 @@ def test_in_a_browser_the_page_fits_loads_nothing_and_shows_hostile_names_as_tex
     tab.close()
 
 
+@pytest.mark.parametrize("width", [340, 810])
+def test_an_amount_in_the_thousands_stays_on_one_line(browser, width):
+    tab = browser.new_page(viewport={"width": width, "height": 800})
+    tab.set_content(page("company", 5_000 * 10**9, [call(fee=2_262 * 10**9)]))
+    count_lines = "e => { const r = new Range(); r.selectNode(e.firstChild); return r.getClientRects().length }"
+    assert [figure.evaluate(count_lines) for figure in tab.locator("dd").all()] == [1, 1, 1, 1]
+    assert tab.inner_text("dd").startswith("$2,262.01\n")
+    tab.close()
+
+
 def test_the_page_states_spend_what_is_left_and_cache_savings():
     html = page("daily", 200_000_000, CALLS, 50_000_000)
     assert "<dt>Spent</dt><dd>$0.1074" in html

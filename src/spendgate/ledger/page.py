@@ -60,22 +60,29 @@ def _figures(summary: Summary, cap_nano: int | None, held_nano: int) -> str:
     spent = summary.total.nano_usd
     held = f"{money(held_nano)} held by calls in flight" if held_nano else ""
     if cap_nano is None:
-        money_figures = _figure("Spent", money(spent), held) + _figure("Cap", "None", "no dollar limit")
+        money_figures = _figure("Spent", _headline(spent), held) + _figure("Cap", "None", "no dollar limit")
     else:
         left = cap_nano - spent - held_nano
-        money_figures = _figure("Spent", money(spent), f"{share(spent, cap_nano):.1%} of the cap" if cap_nano else "")
+        money_figures = _figure(
+            "Spent", _headline(spent), f"{share(spent, cap_nano):.1%} of the cap" if cap_nano else ""
+        )
         money_figures += (
-            _figure("Over the cap", money(spent - cap_nano), f"of {dollars(cap_nano)}", "over")
+            _figure("Over the cap", _headline(spent - cap_nano), f"of {dollars(cap_nano)}", "over")
             if spent > cap_nano
-            else _figure("Left", money(max(left, 0)), f"of {dollars(cap_nano)}" + (held and f"; {held}"))
+            else _figure("Left", _headline(max(left, 0)), f"of {dollars(cap_nano)}" + (held and f"; {held}"))
         )
     work = f"{summary.total.tokens:,} tokens, {summary.tool_calls:,} tool calls"
     cached = f"{summary.cache_read_tokens:,} tokens read, {summary.cache_write_tokens:,} written"
     return (
         money_figures
         + _figure("Model calls", f"{summary.total.calls:,}", work)
-        + _figure("Cache savings", money(summary.cache_saved_nano), cached)
+        + _figure("Cache savings", _headline(summary.cache_saved_nano), cached)
     )
+
+
+def _headline(nano: int) -> str:
+    """From $100 up only to the cent, or it would break across lines on a narrow screen."""
+    return money(nano, 2 if abs(nano) >= 100 * 10**9 else 4)
 
 
 def _figure(name: str, value: str, detail: str, kind: str = "") -> str:

@@ -83,10 +83,10 @@ def shown(name: str) -> str:
     return one_line(name[:MAX_NAME_CHARS])
 
 
-def money(nano: int) -> str:
-    """Dollars for reading: four decimals, or all of them for an amount that would show as nothing."""
-    size = abs(nano)
-    text = usd_text(size if size < 100_000 else (size + 50_000) // 100_000 * 100_000, 4)
+def money(nano: int, places: int = 4) -> str:
+    """Dollars for reading: that many decimals, or all of them for an amount that would show as nothing."""
+    size, unit = abs(nano), 10 ** (9 - places)
+    text = usd_text(size if size < unit else (size + unit // 2) // unit * unit, places)
     whole, _, fraction = text.partition(".")
     return f"{'-' if nano < 0 else ''}${int(whole):,}.{fraction}"
 
