@@ -49,6 +49,14 @@ def test_every_problem_is_listed_with_its_path_file_and_line(project):
         ("tasks: &t { t: *t }", "names no finished anchor"),
         ("---\nkind: Harness", "second YAML document"),
         ("validation: { rules: [{ id: a }, { id: a }] }", "this id repeats"),
+        ("tasks:\n  t:\n  \xa0\xa0budget:", "harness.yaml:6: this key is indented with a non-breaking space"),
+        ("tasks: {}\n# \x1b[0m", "harness.yaml:5 holds the control character U+001B; remove it"),
+        ("tasks: { t: { description: 'a } }\n\n\n", "end of stream, in a quoted scalar that starts at line 4"),
+        ("tasks:\n  t:\n    description: Note: this", "put the value in quotes"),
+        ('state: { path: "\\UFFFFFFFF" }', "harness.yaml is not valid YAML: a \\U escape"),
+        ('state: { path: "\\ud83d" }', "harness.yaml:4: a \\u escape gives half of a character"),
+        ("extends: base.yml", "as a path, there is no file"),
+        pytest.param("extends: org://" + "f" * 300, "can't find profile", id="long-name"),
         pytest.param(BOMB, "more than 20,000 values", id="bomb"),
         pytest.param("a: " + "[" * 100_000, "deeper than 48", id="deep"),
         pytest.param(LADDER, "deeper than 48", id="deep-by-alias"),
@@ -56,6 +64,7 @@ def test_every_problem_is_listed_with_its_path_file_and_line(project):
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(project, text, message):
+    project.profile(".harness/profiles/floor.yaml")
     with pytest.raises(SpecError) as raised:
         project.spec(text)
     assert message in str(raised.value)
@@ -80,6 +89,19 @@ def test_anchors_merge_keys_and_windows_files_read_as_a_clean_file_does(project)
     )
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert spendgate.load_spec(path).run_budget("b") == Limits.parse(max_usd=2, deadline="5s")
+
+
+def test_stray_spaces_above_a_block_of_text_are_named(project):
+    path = project.app("tasks:\n  t:\n    description: |")
+    path.write_text(path.read_text() + "    \n      text\n")
+    with pytest.raises(SpecError, match=r"harness.yaml:8: .* a line of only spaces; remove that line"):
+        spendgate.load_spec(path)
+
+
+def test_a_spec_written_as_json_keeps_its_emoji(project):
+    head = {"apiVersion": "harnessweaver/v1", "kind": "Harness", "metadata": {"name": "app"}}
+    path = project.write("harness.yaml", json.dumps(head | {"models": {"aliases": {"🚀": "fast 🚀"}}}))
+    assert spendgate.load_spec(path).spec.models.aliases == {"🚀": "fast 🚀"}
 
 
 def test_the_tightest_of_spec_task_and_caller_applies(project):
@@ -154,6 +176,15 @@ def test_ranges_follow_npm(wanted, expected):
     assert best_match({version: version for version in versions}, wanted) == expected
 
 
+@pytest.mark.parametrize(
+    ("wanted", "message"), [("^3", "profiles has only 1.2.0"), ("latest", "extends: 'latest' is not a version range")]
+)
+def test_a_range_that_finds_no_profile_says_why_and_where(project, wanted, message):
+    project.profile(".harness/profiles/floor.yaml", version="1.2.0")
+    with pytest.raises(SpecError, match=rf"{message}.*\(from harness.yaml:4\)"):
+        project.spec(f"extends: org://floor@{wanted}")
+
+
 def test_platform_profiles_come_before_the_apps_own_and_a_cycle_is_an_error(project):
     project.profile("org/floor.yaml")
     project.profile("team.yaml")
@@ -173,7 +204,7 @@ def test_rules_merge_by_id_and_none_can_be_removed(project):
         "extends: p.yaml", "validation: { rules: [{ when: 'true', message: z }, { id: a, message: w }] }"
     )
     assert [(r.id, r.message) for r in spec.spec.validation.rules] == [("a", "w"), ("rule#1", "y"), ("rule#2", "z")]
-    with pytest.raises(SpecError, match="can add to but not clear"):
+    with pytest.raises(SpecError, match="can add to but not clear or replace; give a list, or remove the key"):
         project.spec("extends: p.yaml", "validation: { rules: null }")
 
 

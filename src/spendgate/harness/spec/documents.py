@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from spendgate.errors import SpecError
 
@@ -122,11 +123,16 @@ def read_yaml(layer: Layer) -> Node:
     try:
         documents = _Builder(layer, YAML(typ="safe", pure=True).parse(text)).documents()
     except MarkedYAMLError as error:
-        mark = error.problem_mark
-        nearby = "".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
-        hint = next((f"; replace the {name} with plain spaces" for odd, name in _ODD_SPACES if odd in nearby), "")
-        where = f"{layer.file}:{mark.line + 1}:{mark.column + 1}"
-        raise SpecError(f"{where} is not valid YAML: {error.problem}{hint}") from None
+        if error.problem_mark is None:  # The parser leaves it out of this one error.
+            where = f"{layer.file}:{error.context_mark.line + 1}"
+            raise SpecError(f"{where}: this block of text follows a line of only spaces; remove that line") from None
+        where = f"{layer.file}:{error.problem_mark.line + 1}:{error.problem_mark.column + 1}"
+        raise SpecError(f"{where} is not valid YAML: {error.problem}{_hint(error, text)}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise SpecError(f"{layer.file}:{line} holds the control character U+{error.character:04X}; remove it") from None
+    except OverflowError:
+        raise SpecError(f"{layer.file} is not valid YAML: a \\U escape names no character; correct it") from None
     except (YAMLError, AssertionError, ValueError) as error:  # The last two: a bad %YAML line, a bad \U escape.
         raise SpecError(f"{layer.file} is not valid YAML: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
@@ -134,6 +140,20 @@ def read_yaml(layer: Layer) -> Node:
     if documents and not isinstance(documents[0].value, dict):
         raise SpecError(f"{documents[0].where} must be a mapping of `key: value` lines")
     return documents[0] if documents else Node({}, layer, 1)
+
+
+def _hint(error: MarkedYAMLError, text: str) -> str:
+    """What most likely causes a syntax error. An unclosed quote or bracket shows only on a later line."""
+    line = error.problem_mark.line
+    nearby = "".join(text.split("\n")[max(0, line - 1) : line + 1])
+    if name := next((name for odd, name in _ODD_SPACES if odd in nearby), None):
+        return f"; replace the {name} with plain spaces"
+    if error.context_mark and error.context_mark.line < line:
+        inside = re.sub(r"^while \w+ ", "", error.context)
+        return f", in {inside} that starts at line {error.context_mark.line + 1}"
+    if error.problem == "mapping values are not allowed here":
+        return "; put the value in quotes if it holds `: `, or else check the indentation"
+    return ""
 
 
 class _Builder:
@@ -180,7 +200,7 @@ class _Builder:
             raise self._error(event, f"the tag {event.tag} is not supported; quote the value if it is text")
         if isinstance(event, events.ScalarEvent):
             self._count(event, len(event.value) // 100, depth)  # Or one long text could be aliased without end.
-            return event.value if event.style or event.tag else _scalar(event.value)
+            return self._text(event) if event.style or event.tag else _scalar(event.value)
         if isinstance(event, events.SequenceStartEvent):
             return [self._node(item, depth + 1) for item in self._children()]
         return self._mapping(depth)
@@ -190,15 +210,25 @@ class _Builder:
         for key in self._children():
             if not isinstance(key, events.ScalarEvent):
                 raise self._error(key, "a key must be plain text")
-            if key.value in mapping:
-                raise self._error(key, f"the key {key.value!r} repeats line {mapping[key.value].line}; keep one")
-            mapping[key.value] = replace(self._node(next(self._stream), depth + 1), line=key.start_mark.line + 1)
+            if (name := self._text(key)).startswith("\xa0") and not key.style:
+                raise self._error(key, "this key is indented with a non-breaking space; replace it with plain spaces")
+            if name in mapping:
+                raise self._error(key, f"the key {name!r} repeats line {mapping[name].line}; keep one")
+            mapping[name] = replace(self._node(next(self._stream), depth + 1), line=key.start_mark.line + 1)
         if shared := mapping.pop("<<", None):
             for source in shared.value if isinstance(shared.value, list) else [shared]:
                 if not isinstance(source.value, dict):
                     raise SpecError(f"{shared.where}: << takes a mapping or a list of mappings")
                 mapping = source.value | mapping
         return mapping
+
+    def _text(self, event: events.ScalarEvent) -> str:
+        """JSON writes a character such as an emoji as two escapes, which the parser leaves as two halves."""
+        text: str = event.value
+        try:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self._error(event, "a \\u escape gives half of a character; write the character itself") from None
 
     def _children(self) -> Iterator[Any]:
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):

@@ -97,22 +97,37 @@ class _Finder:
                 "remove it and set its limits in budgets.per_run",
             )
         if reference.startswith("org://"):
-            if profile := self._find_in_dirs(*reference.removeprefix("org://").partition("@")[::2]):
-                return profile
-        elif os.path.isfile(file := root.layer.file.parent / reference):
-            return _read_profile(file, app_owned)
-        where = (root.get("extends") or root).where
-        raise SpecError(f"can't find profile '{reference}'; see HARNESSWEAVER_PROFILE_PATH (from {where})")
+            return self._find_in_dirs(root, reference)
+        if not os.path.isfile(file := root.layer.file.parent / reference):
+            raise _not_found(root, reference, f" for org:// names; as a path, there is no file {file}")
+        return _read_profile(file, app_owned)
 
-    def _find_in_dirs(self, name: str, wanted: str) -> Profile | None:
+    def _find_in_dirs(self, root: Node, reference: str) -> Profile:
+        name, _, wanted = reference.removeprefix("org://").partition("@")
         for folder in self._dirs if _PLAIN_NAME.fullmatch(name) else ():
-            if files := [*folder.glob(f"{name}.yaml"), *sorted(folder.glob(f"{name}@*.yaml"))]:
-                profiles = [_read_profile(file, app_owned=folder is self._dirs[-1]) for file in files]
-                by_version = {profile.header.metadata.version or "": profile for profile in profiles}
-                if best := best_match(by_version, wanted or "*") or best_match(by_version, wanted):
-                    best.root.layer.name = f"org://{name}@{best.header.metadata.version or ''}".removesuffix("@")
-                return best
-        return None
+            names = [*glob.glob(f"{name}.yaml", root_dir=folder), *sorted(glob.glob(f"{name}@*.yaml", root_dir=folder))]
+            if names:
+                profiles = [_read_profile(folder / each, app_owned=folder is self._dirs[-1]) for each in names]
+                return _best_version(root, reference, profiles, name, wanted)
+        raise _not_found(root, reference)
+
+
+def _best_version(root: Node, reference: str, profiles: list[Profile], name: str, wanted: str) -> Profile:
+    by_version = {profile.header.metadata.version or "": profile for profile in profiles}
+    try:
+        best = best_match(by_version, wanted or "*") or best_match(by_version, wanted)
+    except SpecError as error:
+        raise root.error(("extends",), error.message) from None
+    if best is None:
+        versions = ", ".join(version or "one without metadata.version" for version in by_version)
+        raise _not_found(root, reference, f": {profiles[0].root.layer.file.parent} has only {versions}")
+    best.root.layer.name = f"org://{name}@{best.header.metadata.version or ''}".removesuffix("@")
+    return best
+
+
+def _not_found(root: Node, reference: str, detail: str = "") -> SpecError:
+    where = (root.get("extends") or root).where
+    return SpecError(f"can't find profile '{reference}'; see HARNESSWEAVER_PROFILE_PATH{detail} (from {where})")
 
 
 def _read_profile(file: Path, app_owned: bool) -> Profile:

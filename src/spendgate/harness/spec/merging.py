@@ -51,8 +51,8 @@ def _merge(old: Node, new: Node, keys: Keys) -> Node:
     if type(new.value) is not type(old.value):
         kind = "list" if isinstance(old.value, Items) else "mapping"
         raise SpecError(
-            f"{dotted(keys)}: it is a {kind} in {old.where}, which a later layer can add to but not clear or replace "
-            f"(from {new.where})"
+            f"{dotted(keys)}: it is a {kind} in {old.where}, which a later layer can add to but not clear or replace; "
+            f"give a {kind}, or remove the key (from {new.where})"
         )
     merged = type(old.value)(old.value)
     for key, node in new.value.items():
