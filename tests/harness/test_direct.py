@@ -127,6 +127,19 @@ def test_a_bad_rule_fails_the_load(project, when):
         project.load(f"validation: {{ rules: [{{ id: r, when: '{when}', message: m }}] }}")
 
 
+@pytest.mark.parametrize(
+    ("replies", "more", "message"),
+    [
+        ("[42]", "", r"replies\[0\]: a reply is text or a mapping; put it in quotes"),
+        ("[a]", "rules: [{ matches: '(a', reply: b }]", "not a regular expression: missing \\), unterminated"),
+        ("[a]", "rules: [{ matches: 'a{99999999999}', reply: b }]", "not a regular expression: the repetition"),
+    ],
+)
+def test_a_bad_script_fails_the_load_with_its_cause(project, replies, more, message):
+    with pytest.raises(SpecError, match=message):
+        project.load(scripted(replies, more))
+
+
 async def test_a_script_tries_rules_first_and_can_run_out(project):
     script = scripted("[one]", "repeat_last: false, rules: [{ matches: '^hi', times: 1, reply: hello }]")
     harness = project.load(script, "tasks: { t: {} }")

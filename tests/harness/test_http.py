@@ -123,6 +123,47 @@ async def test_anthropic_gets_a_schema_in_the_subset_that_it_takes(load, upstrea
     assert schema["properties"]["hours"]["description"] == '{"maximum": 72, "minimum": 1}'
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        "dict[Annotated[str, StringConstraints(pattern='^a')], int]",
+        "Annotated[dict, WithJsonSchema({'type': 'object'})]",
+        "Annotated[list, WithJsonSchema({'type': 'array', 'items': True})]",
+    ],
+)
+async def test_anthropic_is_told_a_schema_that_its_subset_cannot_hold(project, load, upstream, field):
+    project.write("shapes.py", f"from typing import *\nfrom pydantic import *\nclass Out(BaseModel): free: {field}")
+    result = await load(ANTHROPIC, task="output: 'shapes:Out'").run("t", "go")
+    assert result.error.details["code"] == "validation_failed"
+    sent = upstream.calls[0].request.json
+    assert "output_config" not in sent and '"free"' in sent["system"]
+
+
+@pytest.mark.parametrize(
+    "models", [OPENAI.replace("gpt-4o", "private-model"), ANTHROPIC + ", max_tokens: 20"], ids=["openai", "anthropic"]
+)
+async def test_a_tool_call_that_was_cut_short_is_not_run(load, upstream, models):
+    wiped = []
+    upstream.queue(Reply(text="", tool_calls=[ToolCall("wipe", {"only": "word " * 30_000})]))
+    harness = load(models, "max_tokens: 90000", wipe=lambda only="everything": wiped.append(only))
+    assert ((await harness.run("t", "go")).status, wiped) == ("blocked", [])
+
+
+@pytest.mark.parametrize("provider", ["anthropic.messages", "scripted, replies: [hi]"])
+async def test_the_model_setting_is_resolved_like_any_default(load, provider):
+    models = f"provider: {provider}, model: fast, aliases: {{ fast: claude-haiku-4-5 }}, allowed_aliases: [fast]"
+    result = await load(models).run("t", "go")
+    assert result.ok and result.cost_usd > 0
+
+
+async def test_a_thinking_budget_that_leaves_no_room_for_an_answer_is_named(load, upstream):
+    models = ANTHROPIC + ", thinking: { type: enabled, budget_tokens: 20000 }"
+    result = await load(models, "max_usd: 1").run("t", "go")
+    assert ("raise models.max_tokens" in result.error.message, upstream.requests) == (True, [])
+    interleaved = ", default_headers: { Anthropic-Beta: interleaved-thinking-2025-05-14 }"
+    assert (await load(models + interleaved, "max_usd: 1").run("t", "go")).ok
+
+
 async def test_a_refusal_is_charged_and_blocks(load, upstream):
     upstream.reply = Reply(text=" ")
     result = await load(OPENAI + ", block_empty_answers: true").run("t", "go")

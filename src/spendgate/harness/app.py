@@ -47,6 +47,10 @@ class App:
         self.rule_variables = {name for rule in self.rules for name in rule.condition.reads}
         self.meter = Meter(PriceBook(spec.prices))
         self.backend = self._backend()
+        models = self.spec.models
+        # `model` is a setting of `anthropic.messages`, which an overlay for `scripted` may leave in place.
+        own = (models.model_extra or {}).get("model") if models.provider in _PROVIDERS else None
+        self.default_alias = models.default or (own if isinstance(own, str) else None)
         self.tools = load_tools(spec, handlers)
         self.on_approval = self._approval_handler()
         self.tasks: dict[str | None, Task] = {name: self._task(name, direct) for name in self.spec.tasks}

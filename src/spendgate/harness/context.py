@@ -149,7 +149,7 @@ class RunContext(Traced):
 
     def _resolve(self, request: ModelRequest) -> ModelRequest:
         models = self.app.spec.models
-        alias = request.alias or (None if request.model else self.task.spec.model or models.default)
+        alias = request.alias or (None if request.model else self.task.spec.model or self.app.default_alias)
         model = request.model or self.app.model_for(alias)
         if (allowed := models.allowed_aliases) is not None and model not in map(self.app.model_for, allowed):
             raise blocked("model.before", "model_not_allowed", f"{alias or model!r} is not in models.allowed_aliases")

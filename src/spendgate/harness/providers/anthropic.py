@@ -19,7 +19,7 @@ _KEYWORDS = {"type", "title", "description", "enum", "const", "required", "$ref"
 class Settings(HttpSettings):
     timeout: Duration = timedelta(seconds=600)
     max_retries: int = Field(2, ge=0, le=100)
-    model: str | None = None
+    model: str | None = None  # It arrives in the request, like `models.default`.
     max_tokens: int = Field(16_000, gt=0)
     stream_max_tokens: int = Field(64_000, gt=0)  # For streams, which a task never asks for.
     thinking: str | dict[str, Any] | None = None
@@ -35,16 +35,15 @@ class AnthropicMessages(HttpBackend):
         super().__init__(settings, meter)
         self._settings = settings
 
-    def is_priced(self, model: str | None) -> bool:
-        return super().is_priced(model or self._settings.model)
-
     def _credentials(self, key: str) -> dict[str, str]:
         return {"x-api-key": key, "anthropic-version": "2023-06-01"}
 
     def _body(self, request: ModelRequest) -> Json:
         settings = self._settings
-        if not (model := request.model or settings.model):
+        if not request.model:
             raise SpecError("anthropic.messages needs a model; set models.default, or the task's model")
+        max_tokens = request.max_tokens or settings.max_tokens
+        self._check_thinking(max_tokens)
         system = [message.content for message in request.messages if message.role == "system"]
         output: Json = {"effort": settings.effort} if settings.effort else {}
         if request.output_schema:
@@ -53,8 +52,8 @@ class AnthropicMessages(HttpBackend):
             else:
                 system.append(f"Answer with JSON alone, to this schema: {as_json(request.output_schema)}")
         body = {
-            "model": model,
-            "max_tokens": request.max_tokens or settings.max_tokens,
+            "model": request.model,
+            "max_tokens": max_tokens,
             "system": "\n\n".join(system).strip() and "\n\n".join(system),
             "messages": _turns(request.messages),
             "tools": [
@@ -66,8 +65,24 @@ class AnthropicMessages(HttpBackend):
         }
         return {name: value for name, value in body.items() if value or value == 0}
 
+    def _check_thinking(self, max_tokens: int) -> None:
+        """The provider would refuse it, in words that we do not pass on."""
+        thinking, headers = self._settings.thinking, self._settings.default_headers
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        interleaved = any("interleaved-thinking" in value for value in headers.values())
+        if isinstance(budget, int) and budget >= max_tokens and not interleaved:
+            raise SpecError(
+                f"models.thinking.budget_tokens ({budget}) must be below max_tokens ({max_tokens}); "
+                "lower it, or raise models.max_tokens"
+            )
+
     def _response(self, reply: Json) -> ModelResponse:
-        return read_reply(reply)
+        response = read_reply(reply)
+        if response.finish_reason == "length" and response.tool_calls and reply["content"][-1]["type"] == "tool_use":
+            # Its arguments were cut, yet come as a valid object, on which the tool would run with its defaults.
+            *whole, cut = response.tool_calls
+            return response.replace(tool_calls=(*whole, cut.replace(arguments=None)))
+        return response
 
 
 def read_reply(reply: Json) -> ModelResponse:
@@ -101,10 +116,12 @@ def _turns(messages: tuple[Message, ...]) -> list[Json]:
     return turns
 
 
-def _closed(schema: Json) -> Json | None:
+def _closed(schema: Json | bool) -> Json | None:
     """The schema in the subset that structured outputs take, or `None` if that would forbid a valid answer."""
-    if not {"type", "anyOf", "oneOf", "$ref", "enum"} & schema.keys() or schema.get("additionalProperties"):
+    if isinstance(schema, bool) or not {"type", "anyOf", "oneOf", "$ref", "enum"} & schema.keys():
         return None
+    if schema.get("additionalProperties") or (schema.get("type") == "object" and "properties" not in schema):
+        return None  # Its keys are free.
     kept: Json = {"additionalProperties": False} if schema.get("type") == "object" else {}
     told = {}
     for keyword, value in schema.items():

@@ -43,12 +43,25 @@ class _Reply(Strict):
     fail: str | bool = False
 
 
-Reply = Annotated[_Reply, BeforeValidator(lambda value: {"text": value} if isinstance(value, str) else value)]
+def _as_reply(value: object) -> object:
+    if isinstance(value, int | float | list):
+        raise ValueError("a reply is text or a mapping; put it in quotes, or under `output`")
+    return {"text": value} if isinstance(value, str) else value
+
+
+def _as_pattern(value: object) -> object:
+    try:
+        return re.compile(value) if isinstance(value, str) else value
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+
+
+Reply = Annotated[_Reply, BeforeValidator(_as_reply)]
 
 
 class _Rule(Strict):
     contains: str | None = None
-    matches: re.Pattern[str] | None = None
+    matches: Annotated[re.Pattern[str] | None, BeforeValidator(_as_pattern)] = None
     role: str | None = None
     times: int | None = Field(None, gt=0)
     reply: Reply
