@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from spendgate.budgets.admission import Balance, Demand, Granted, Refused, Wait, decide
 from spendgate.budgets.limits import Amount
+from spendgate.budgets.value import replace
 
 # One nano-dollar an output token and free input, so that a cap reads as room.
 CALL = Demand(fixed_nano=0, fixed_tokens=10, output_rate=1_000_000, requested=128_000)
@@ -22,7 +23,8 @@ def test_the_limit_follows_the_room(room, limit):
 
 
 def test_less_than_the_floor_is_refused_with_what_was_needed():
-    assert decide([balance(1023)], CALL) == Refused(balance(1023), 0, 1024)
+    short = balance(1023)
+    assert decide([short], CALL) == Refused(short, 0, 1024)
 
 
 def test_a_call_waits_only_if_settling_could_make_room():
@@ -38,17 +40,17 @@ def test_a_call_in_flight_is_never_waited_on_for_the_call_limit():
 
 def test_a_call_alone_takes_all_the_room_down_to_the_providers_minimum():
     assert decide([balance(100_000)], CALL, alone=True) == Granted(100_000)
-    assert decide([balance(16)], CALL._replace(minimum=16), alone=True) == Granted(16)
-    assert isinstance(decide([balance(15)], CALL._replace(minimum=16), alone=True), Refused)
+    assert decide([balance(16)], replace(CALL, minimum=16), alone=True) == Granted(16)
+    assert isinstance(decide([balance(15)], replace(CALL, minimum=16), alone=True), Refused)
 
 
 def test_zero_means_none_but_a_free_model_needs_no_money():
     assert isinstance(decide([balance(0)], CALL), Refused)
-    assert decide([balance(0)], CALL._replace(output_rate=0)) == Granted(128_000)
+    assert decide([balance(0)], replace(CALL, output_rate=0)) == Granted(128_000)
 
 
 def test_a_call_without_a_price_is_refused_only_under_a_dollar_limit():
-    unpriced = CALL._replace(unpriced="no price")
+    unpriced = replace(CALL, unpriced="no price")
     assert decide([balance(10**9)], unpriced).reason == "no price"
     assert decide([Balance("run", (None, 10**6, None, None))], unpriced) == Granted(128_000)
 

@@ -1,5 +1,6 @@
 import pytest
 
+from spendgate.budgets.value import replace
 from spendgate.ledger.history import read_history
 from spendgate.ledger.summary import summarize
 from tests.ledger.samples import SESSION, call, run
@@ -12,7 +13,7 @@ CALLS = [
 
 
 def test_a_runs_rows_read_back_as_the_calls_that_made_them(tmp_path):
-    calls = [*CALLS, call(9)._replace(lines=CALLS[0].lines + CALLS[1].lines)]
+    calls = [*CALLS, replace(call(9), lines=CALLS[0].lines + CALLS[1].lines)]
     (tmp_path / "run.md").write_bytes(run(None, calls, max_usd=2))
     assert read_history(str(tmp_path / "run.md"))[1:] == (2 * 10**9, calls, True)
 

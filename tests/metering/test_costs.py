@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from spendgate.budgets.value import replace
 from spendgate.errors import Unmeterable
 from spendgate.metering.meter import Meter
 from spendgate.testing import Reply, filler
@@ -383,7 +384,7 @@ def test_row_work_that_the_request_does_not_show(dialect, name, value):
 )
 def test_row_other_endpoints(dialect, path):
     with pytest.raises(Unmeterable, match=path):
-        Meter().open(request(dialect)._replace(path=path))
+        Meter().open(replace(request(dialect), path=path))
 
 
 def test_row_costs_that_the_upstream_reports():

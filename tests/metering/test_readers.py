@@ -171,4 +171,4 @@ def test_a_reader_never_raises(dialect, stream, data):
             chunks[at] = sse(document) if stream else document
     outcome = read(call, *chunks, headers=answer.headers, limit=1000)[0].outcome
     assert bool(outcome.lines) == (outcome.state == "settled")
-    assert all(min(line[2:]) >= 0 for line in outcome.lines)
+    assert all(min(*line.counts, line.fee_nano) >= 0 for line in outcome.lines)

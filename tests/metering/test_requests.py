@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spendgate.budgets.value import replace
 from spendgate.errors import BadRequest, Unmeterable
 from spendgate.metering.interface import MAX_BODY_BYTES
 from spendgate.metering.meter import Meter
@@ -29,7 +30,7 @@ from tests.metering.shapes import mutated
 )
 def test_free_paths_pass(dialect, route):
     method, path = route.split()
-    assert Meter().open(request(dialect)._replace(method=method, path=path)) is None
+    assert Meter().open(replace(request(dialect), method=method, path=path)) is None
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_free_paths_pass(dialect, route):
 def test_paths_that_only_look_free_or_metered_are_refused(dialect, route):
     method, path = route.split()
     with pytest.raises(Unmeterable):
-        Meter().open(request(dialect)._replace(method=method, path=path))
+        Meter().open(replace(request(dialect), method=method, path=path))
 
 
 @pytest.mark.parametrize("raw", [b"", b"[]", b"{", b'{"model": "\xff"}', b'{"model": 4}', b"{}", b'{"n": NaN}'])

@@ -12,6 +12,7 @@ from spendgate.budgets.store import admin, schema, tokens
 from spendgate.budgets.store.history import read_history
 from spendgate.budgets.store.store import Store, database_at
 from spendgate.budgets.store.transaction import OpenRun, Posting
+from spendgate.budgets.value import replace
 from spendgate.calls.run import open_run
 from spendgate.errors import BudgetExceeded, StoreError, UsageError
 from tests.shared.helpers import Clock, balance, hold, nano, new_token, set_budget, settle, spend, spent_and_held, usd
@@ -88,7 +89,7 @@ def test_a_repeated_settlement_is_booked_once(store):
     held = hold(store, "team", "0.50")
     settle(held, "0.10")
     store.flush()
-    store.settle(held.posting._replace(entry=held.entry))
+    store.settle(replace(held.posting, entry=held.entry, amount=held.entry.amount))
     assert spent_and_held(store, "team") == usd("0.10", "0")
 
 
@@ -271,7 +272,7 @@ def test_an_absurd_bill_stops_its_budget_and_jams_no_other(store):
 def test_thousands_of_calls_in_one_transaction_are_all_booked_and_read_back(store):
     set_budget(store, "team", "100")
     model = hold(store, "team", "0.01").posting
-    postings = [model._replace(call_id=f"call {number}") for number in range(4500)]
+    postings = [replace(model, call_id=f"call {number}") for number in range(4500)]
     with store.transaction() as transaction:
         transaction.hold(postings)
         transaction.settle(postings)
@@ -296,7 +297,7 @@ def test_a_run_that_never_closed_comes_back_with_its_ledger_and_calls(stores):
     run = OpenRun("run-1", UNLIMITED, 1.5, bytes(range(256)))
     with ours.transaction() as transaction:
         transaction.open_run("key", run)
-        transaction.hold([Posting("call", entry, ("run-1",), ())])
+        transaction.hold([Posting("call", entry, entry.amount, ("run-1",), ())])
     with theirs.transaction() as transaction:
         assert transaction.unclosed_run("key") == (run, [entry])
         transaction.forget_run("run-1")
@@ -305,8 +306,8 @@ def test_a_run_that_never_closed_comes_back_with_its_ledger_and_calls(stores):
 
 def test_a_settlement_replaces_its_journalled_hold_and_a_late_repeat_leaves_nothing(store):
     set_budget(store, "team", "1")
-    held = Posting("call", hold(store, "team", "0.25").worst, ("run-1",), ())
-    settled = held._replace(entry=held.entry._replace(state="settled"))
+    held = replace(hold(store, "team", "0.25").posting, call_id="call", runs=("run-1",), budgets=())
+    settled = replace(held, entry=replace(held.entry, state="settled"))
     with store.transaction() as transaction:
         transaction.open_run("key", OpenRun("run-1", UNLIMITED, 1.5, None))
         transaction.hold([held])

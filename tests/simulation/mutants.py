@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+from spendgate.budgets.admission import Balance
 from spendgate.budgets.records import ASSUMED, UNSENT
 from spendgate.budgets.store.transaction import Transaction
 from spendgate.calls import gate, recovery
@@ -18,7 +19,7 @@ def around(owner, name, broken):
 
 
 def ignore_holds(decide, balances, demand, **options):
-    return decide([balance._replace(held=(0, 0, 0, 0)) for balance in balances], demand, **options)
+    return decide([Balance(balance.name, balance.caps, balance.spent) for balance in balances], demand, **options)
 
 
 def release_the_unknown(settle, hold, outcome, **options):
@@ -34,8 +35,8 @@ def send_the_limit_as_asked(body, exchange):
     return exchange.call.body(None)
 
 
-def forget_who_waits(answer, gate, ticket, shared, now, awaited):
-    return answer(gate, ticket, shared, now, set())
+def forget_who_waits(answer, gate, ticket, standings, now, awaited):
+    return answer(gate, ticket, standings, now, set())
 
 
 def keep_the_hold_of_a_leaver(abandon, gate, ticket):

@@ -1,16 +1,18 @@
 """The admission rule: one pure function, for every budget, store and way in."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps
+from spendgate.budgets.value import Value
 
 GENEROUS_TOKENS = 16_384
 SHARED_CEILING_TOKENS = 32_000
 FLOOR_TOKENS = 1024  # Smaller replies get cut inside tool calls, which sends agents into loops.
 
 
-class Demand(NamedTuple):
+class Demand(Value, frozen=True):
     """A call's worst case, as a straight line in its output limit."""
 
     fixed_nano: int  # Input at its dearest rate, fees, and output that no limit governs.
@@ -33,8 +35,9 @@ class Demand(NamedTuple):
         return min(self.requested, self.minimum if alone else max(self.minimum, FLOOR_TOKENS))
 
 
-class Balance(NamedTuple):
-    """One budget at one moment."""
+@dataclass(eq=False)
+class Balance:
+    """One budget's caps, and what counts against them. Where threads share one, its gate's lock guards it."""
 
     name: str
     caps: Caps
@@ -42,8 +45,20 @@ class Balance(NamedTuple):
     held: Amount = NOTHING
     resets: str | None = None  # When a periodic budget starts afresh, as a person reads it.
 
+    @property
+    def step(self) -> int:
+        """The number that the next model call would have."""
+        return self.spent.model_calls + self.held.model_calls + 1
 
-class Granted(NamedTuple):
+    @property
+    def left(self) -> Caps:
+        """What each cap has left once holds are counted; never negative."""
+        used = self.spent.plus(self.held)
+        a, b, c, d = (None if cap is None else max(0, cap - n) for cap, n in zip(self.caps, used, strict=True))
+        return a, b, c, d
+
+
+class Granted(Value, frozen=True):
     limit: int
 
 
@@ -69,7 +84,7 @@ def decide(
     for balance in balances:
         if balance.caps == NO_CAPS:
             continue
-        if reason := _no_bound(balance.caps, demand):
+        if (demand.unpriced or demand.unbounded) and (reason := _no_bound(balance.caps, demand)):
             return Refused(balance, 0 if balance.caps[0] is not None else 1, 0, reason)
         # Holds count as spent, or two concurrent calls could both claim the last dollar.
         room = min(room, _room(balance.caps, balance.spent.plus(balance.held), demand))
@@ -121,12 +136,16 @@ def _room(caps: Caps, used: Amount, demand: Demand) -> int:
     if _exceeds(max_model_calls, used[2], demand.model_calls) or _exceeds(max_tool_calls, used[3], demand.tool_calls):
         return -1
     room = demand.requested
-    for cap, spent, fixed, per_million in (
-        (max_nano, used[0], demand.fixed_nano, demand.output_rate),
-        (max_tokens, used[1], demand.fixed_tokens, demand.outputs * 1_000_000),
-    ):
-        if _exceeds(cap, spent, fixed):
-            return -1
-        if cap is not None and per_million:
-            room = min(room, max(0, cap - spent - fixed) * 1_000_000 // per_million)
+    if max_nano is not None:
+        room = _within(room, max_nano - used[0], demand.fixed_nano, demand.output_rate)
+    if max_tokens is not None:
+        room = _within(room, max_tokens - used[1], demand.fixed_tokens, demand.outputs * 1_000_000)
     return room
+
+
+def _within(room: int, left: int, fixed: int, per_million: int) -> int:
+    """`room`, cut down to what one cap has left."""
+    left = max(0, left)  # What is free still fits under a cap that has been passed.
+    if fixed > left:
+        return -1
+    return min(room, (left - fixed) * 1_000_000 // per_million) if per_million else room

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from spendgate.budgets.limits import Amount
+from spendgate.budgets.value import Value
 
 State = Literal["settled", "assumed", "rejected", "unsent"]
 """How a call ended.
@@ -23,7 +24,7 @@ class Rates(NamedTuple):
     output: int = 0
 
 
-class Line(NamedTuple):
+class Line(Value, frozen=True):
     """Tokens of one model at one set of rates: a row of a ledger. The four counts do not overlap.
 
     Most calls are one line. A second model, cache lifetime or medium adds another. `fee_nano` is whatever is not
@@ -39,18 +40,24 @@ class Line(NamedTuple):
     fee_nano: int = 0
 
     @property
+    def counts(self) -> tuple[int, int, int, int]:
+        """The tokens, in the order of `Rates`."""
+        return self.input_tokens, self.cache_write_tokens, self.cache_read_tokens, self.output_tokens
+
+    @property
     def tokens(self) -> int:
         return self.input_tokens + self.cache_write_tokens + self.cache_read_tokens + self.output_tokens
 
     @property
     def nano_usd(self) -> int:
         """The line's cost, rounded up at the ninth decimal place."""
-        _, rates, fresh, written, read, output, fee_nano = self
-        per_million = fresh * rates[0] + written * rates[1] + read * rates[2] + output * rates[3]
-        return fee_nano - (-per_million // 1_000_000)
+        fresh, written, read, output = self.rates
+        per_million = fresh * self.input_tokens + output * self.output_tokens
+        per_million += written * self.cache_write_tokens + read * self.cache_read_tokens
+        return self.fee_nano - (-per_million // 1_000_000)
 
 
-class Outcome(NamedTuple):
+class Outcome(Value, frozen=True):
     """What became of a call, as far as its reply shows."""
 
     state: State
@@ -63,7 +70,7 @@ REJECTED = Outcome("rejected")
 UNSENT = Outcome("unsent")
 
 
-class Entry(NamedTuple):
+class Entry(Value, frozen=True):
     """The record of one model call, or of tool calls charged by themselves. It holds no prompt, reply or key."""
 
     step: int

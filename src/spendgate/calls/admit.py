@@ -30,7 +30,7 @@ _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", def
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:
     """A place in the queue. A caller with a hold open on the same budgets never waits: it might wait for itself."""
-    may_wait = not any(_compete(hold.scope, scope) for hold in _open_holds())
+    may_wait = not _own_holds.get() or not any(_compete(hold.scope, scope) for hold in _open_holds())
     return Ticket(scope, quote, alone=alone, may_wait=may_wait, arrival=arrival)
 
 
@@ -55,7 +55,7 @@ async def take_turn(ticket: Ticket, waiting: Callable[[], Awaitable[None]] | Non
     gate = ticket.scope.gate
     gate.enqueue(ticket)
     try:
-        if gate.store and ticket.scope.chain[-1].holds:
+        if gate.store and gate.in_flight:
             await asyncio.sleep(0)  # Under load, calls that arrived together share one sync.
         if ticket.queued:
             _process_here(gate)
@@ -165,7 +165,7 @@ def _work(gate: Gate) -> None:
 def _result(ticket: Ticket) -> Hold | None:
     answer = ticket.answer
     if isinstance(answer, Hold):
-        _own_holds.set((answer, *_open_holds()))
+        _own_holds.set((answer, *_open_holds()) if _own_holds.get() else (answer,))
         return answer
     if isinstance(answer, Exception):
         if isinstance(answer, BudgetExceeded | DeadlineExceeded):

@@ -23,9 +23,9 @@ def open_exchange(
     """Start on a request, or return None if it is free to pass. Raises if it cannot be metered."""
     try:
         call = meter.open(request)
-        for each in scope.chain:
+        for each in scope.chain if call and call.offers_tools else ():
             # The agent would only ask again for the tool call that it was denied, and pay for every try.
-            if each.tools_refusal and call and call.offers_tools:
+            if each.tools_refusal:
                 raise BudgetExceeded(each.tools_refusal.message, each.tools_refusal.details)
     except BudgetExceeded as error:
         scope.report(error)

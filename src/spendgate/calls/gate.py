@@ -6,23 +6,27 @@ import threading
 import time
 from bisect import insort
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.admission import Refused, Wait, decide, is_cramped
+from spendgate.budgets.admission import Balance, Refused, Wait, decide, is_cramped
+from spendgate.budgets.limits import Amount
 from spendgate.budgets.records import UNSENT
 from spendgate.budgets.store.database import Busy
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import Posting, Shared
 from spendgate.calls import refusals
 from spendgate.calls.hold import Hold
-from spendgate.calls.scope import Account, Scope
-from spendgate.calls.standing import Standing, lineage
+from spendgate.calls.policy import PolicyCheck
+from spendgate.calls.scope import Scope
+from spendgate.calls.standing import Standings, lineage
 from spendgate.errors import UsageError
 
 if TYPE_CHECKING:
     from spendgate.metering.interface import Quote
 
 _arrivals = itertools.count()
+_arrival = attrgetter("arrival")
 
 
 class Cramped:
@@ -50,12 +54,13 @@ class Ticket:
 
 
 class Gate:
-    """Serves one tree of scopes. `lock` guards their amounts and is never held across I/O."""
+    """Serves the scopes that may share a budget. `lock` guards their amounts and is never held across I/O."""
 
     def __init__(self, store: Store | None = None) -> None:
         self.store = store
         self.lock = threading.RLock()
         self.queue: list[Ticket] = []
+        self.in_flight = 0  # Holds that have not settled.
         self.stale = False  # Something has arrived or settled since the last round began.
         self.has_worker = False  # A thread is running rounds on behalf of an event loop.
         self._turn = threading.Lock()
@@ -69,7 +74,7 @@ class Gate:
             )
         with self.lock:
             ticket.answer, ticket.queued, self.stale = None, True, True
-            insort(self.queue, ticket, key=lambda queued: queued.arrival)
+            insort(self.queue, ticket, key=_arrival)
 
     def abandon(self, ticket: Ticket) -> None:
         """The caller has left. If it was granted a hold meanwhile, that is given back."""
@@ -113,12 +118,13 @@ class Gate:
             self._deliver(answers)
             self._turn.release()
 
-    def settled(self, hold: Hold) -> None:
+    def settled(self, hold: Hold, charged: Amount) -> None:
         """Pass a settlement on to the store and to whoever waits. Called under the lock."""
-        call_id, _, runs, budgets = hold.posting
-        if self.store and hold.entry and (runs or budgets):
-            open_runs = runs and tuple(scope.journal_id for scope in hold.scope.chain if scope.journal_id)
-            self.store.settle(Posting(call_id, hold.entry, open_runs, budgets))
+        held = hold.posting
+        self.in_flight -= 1
+        if self.store and hold.entry and (held.runs or held.budgets):
+            open_runs = held.runs and tuple(scope.journal_id for scope in hold.scope.chain if scope.journal_id)
+            self.store.settle(Posting(held.call_id, hold.entry, charged, open_runs, held.budgets))
         self._nudge()
 
     def look_up(self, name: str) -> list[Shared]:
@@ -129,8 +135,9 @@ class Gate:
 
     def pin(self, scope: Scope, budgets: Iterable[Shared]) -> None:
         """Also hold the scope to these budgets as they stand now, so that no change to the store gives it more."""
-        for (name, caps, spent, _, resets), period, _ in budgets:
-            scope.pinned[name] = Account(f"{name}, as this run found it", caps, spent, resets), period
+        for found, period, _ in budgets:
+            copy = Balance(f"{found.name}, as this run found it", found.caps, found.spent, resets=found.resets)
+            scope.pinned[found.name] = copy, period
 
     def _nudge(self) -> None:
         self.stale = True
@@ -154,36 +161,44 @@ class Gate:
     def _round(
         self, tickets: list[Ticket], shared: dict[str, Shared], now: float, answers: dict[Ticket, Answer]
     ) -> None:
-        awaited: set[object] = set()  # Budgets that an earlier ticket waits on.
+        awaited: set[Balance] = set()  # What earlier tickets wait on.
+        standings = Standings(shared, now)
         with self.lock:
             for ticket in tickets:
                 try:
-                    if ticket.queued and (answer := self._answer(ticket, shared, now, awaited)):
+                    if ticket.queued and (answer := self._answer(ticket, standings, now, awaited)):
                         answers[ticket] = answer
                 except Exception as error:  # One caller's fault is no reason to fail the rest.
                     answers[ticket] = error
 
-    def _answer(self, ticket: Ticket, shared: dict[str, Shared], now: float, awaited: set[object]) -> Answer | None:
+    def _answer(self, ticket: Ticket, standings: Standings, now: float, awaited: set[Balance]) -> Answer | None:
         if obstacle := ticket.scope.obstacle():
             return obstacle
-        demand, standing = ticket.quote.demand, Standing(ticket.scope, ticket.quote, shared, now)
-        verdict = decide(standing.balances, demand, may_wait=ticket.may_wait, alone=ticket.alone)
+        demand, standing = ticket.quote.demand, standings[ticket.scope]
+        balances, checks = standing.balances, []
+        for scope, policy in standing.policies:
+            checks.append(check := PolicyCheck(scope, policy, ticket.quote, now))
+            balances = [*balances, check.balance]
+        verdict = decide(balances, demand, may_wait=ticket.may_wait, alone=ticket.alone)
         if ticket.may_tighten and is_cramped(verdict, demand):
-            out_of_calls = isinstance(verdict, Refused) and verdict.field > 1 and not standing.checks
+            out_of_calls = isinstance(verdict, Refused) and verdict.field > 1 and not checks
             if not out_of_calls:
                 return Cramped()
         if isinstance(verdict, Refused):
-            for check in standing.checks:
+            for check in checks:
                 if verdict.balance is check.balance and (objection := check.objection(demand.floor(ticket.alone))):
                     return refusals.against_policy(check.scope.name, objection, standing.step)
             return refusals.exhausted(verdict, standing.step)
         if isinstance(verdict, Wait):
-            awaited.update(standing.budgets[index] for index in verdict.short)
+            budgets = standing.balances + [check.scope for check in checks]
+            awaited.update(budgets[index] for index in verdict.short)
             return None
-        if awaited and ticket.may_wait and not awaited.isdisjoint(standing.budgets):
+        if awaited and ticket.may_wait and not awaited.isdisjoint(standing.balances):
             return None
-        for check in standing.checks:  # The search for room supposes that less output never breaks an assert.
+        for check in checks:  # The search for room supposes that less output never breaks an assert.
             if objection := check.objection(verdict.limit):
                 return refusals.against_policy(check.scope.name, objection, standing.step)
         call_id = f"{int(now * 1e6):014x}{next(_arrivals):010x}{self.store.owner}" if self.store else ""
-        return Hold(ticket.scope, ticket.quote, verdict.limit, standing, call_id, now)
+        hold = Hold(ticket.scope, ticket.quote, verdict.limit, standing, call_id, now)
+        self.in_flight += 1
+        return hold

@@ -6,6 +6,7 @@ from spendgate.budgets.admission import Demand, Refused, decide
 from spendgate.budgets.limits import NOTHING, Amount
 from spendgate.budgets.records import Entry, Line, Outcome
 from spendgate.budgets.store.transaction import Posting
+from spendgate.budgets.value import replace
 from spendgate.calls import refusals
 from spendgate.calls.scope import Scope
 from spendgate.errors import BudgetExceeded
@@ -44,40 +45,33 @@ class Hold:
         declared = quote.demand.at(limit)
         if amount.nano_usd > declared.nano_usd or amount.tokens > declared.tokens:
             raise BudgetExceeded(f"refused at step {standing.step}: its worst case is above the bound that it declared")
-        self.posting = Posting(call_id, self.worst, standing.journals, standing.periods)
+        self.posting = Posting(call_id, self.worst, amount, standing.journals, standing.periods)
         self.entry: Entry | None = None  # Set by the settlement.
         self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
         self.holds_tool_calls = standing.holds_tool_calls
-        self.caps_dollars = self.caps_tokens = False
-        for balance in standing.balances:
-            self.caps_dollars |= balance.caps[0] is not None
-            self.caps_tokens |= balance.caps[1] is not None
-        self._accounts = standing.accounts
+        self.caps_dollars, self.caps_tokens = standing.caps_dollars, standing.caps_tokens
+        # The limit to write into the request, or None where no budget depends on the reply's length.
+        self.enforced_limit = limit if self.caps_dollars or self.caps_tokens else None
+        self._chain, self._balances = standing.chain, standing.own
         self._tool_calls = 0
-        standing.hold(amount)
-        for account in standing.accounts:
-            account.held = account.held.plus(amount)
-        for each in scope.chain:
+        for balance in standing.balances:
+            balance.held = balance.held.plus(amount)
+        for each in standing.chain:
             each.holds[self] = None
-
-    @property
-    def enforced_limit(self) -> int | None:
-        """The limit to write into the request, or None where no budget depends on the reply's length."""
-        return self.limit if self.caps_dollars or self.caps_tokens else None
 
     def use_tools(self, count: int) -> None:
         """Count tool calls in this call's reply against the budgets in this process, all of them or none."""
         with self.scope.gate.lock:
             demand = Demand(0, 0, 0, 0, model_calls=0, tool_calls=count)
-            verdict = decide([account.balance for account in self._accounts], demand, may_wait=False)
+            verdict = decide(self._balances, demand, may_wait=False)
             if isinstance(verdict, Refused):
                 error = refusals.exhausted(verdict, self.worst.step)
                 self.scope.report(error)
                 raise error
             self._tool_calls += count
             if self.entry is None:
-                for account in self._accounts:
-                    account.held = account.held.plus(Amount(tool_calls=count))
+                for balance in self._balances:
+                    balance.held = balance.held.plus(Amount(tool_calls=count))
 
     def settle(self, outcome: Outcome, *, overrun: bool = False) -> Entry:
         """Replace the hold by what happened. Only the first settlement counts, so any clean-up may call this.
@@ -89,31 +83,30 @@ class Hold:
             if self.entry is None:
                 self.entry, charged = self._charge(outcome, overrun)
                 held = self.amount.plus(Amount(tool_calls=self._tool_calls)) if self._tool_calls else self.amount
-                for account in self._accounts:
-                    account.held = account.held.minus(held)
-                    account.spent = account.spent.plus(charged)
-                for scope in self.scope.chain:
+                for balance in self._balances:
+                    balance.held = balance.held.minus(held)
+                    balance.spent = balance.spent.plus(charged)
+                for scope in self._chain:
                     del scope.holds[self]
                     if outcome.state != "unsent":
                         scope.record(self.entry)
                     if self.entry.breach:
                         scope.breached(refusals.breached(scope.name, self.entry, *self.amount[:2]))
-                gate.settled(self)
+                gate.settled(self, charged)
             return self.entry
 
     def _charge(self, outcome: Outcome, overrun: bool) -> tuple[Entry, Amount]:
-        step, at, label, lines, _, model_calls, tool_calls, lowered_to, _, _, unpriced = self.worst
-        state = outcome.state
+        worst, state = self.worst, outcome.state
+        lines = worst.lines
         if state != "assumed":
             lines = outcome.lines or (Line(lines[0].model, lines[0].rates),)
-        cut = outcome.hit_limit and lowered_to is not None
-        tool_calls += self._tool_calls
-        entry = Entry(step, at, label, lines, state, model_calls, tool_calls, lowered_to, cut, False, unpriced)
+        cut = outcome.hit_limit and worst.lowered_to is not None
+        entry = replace(worst, lines=lines, state=state, tool_calls=worst.tool_calls + self._tool_calls, cut=cut)
         charged = NOTHING if state == "unsent" else entry.amount
         if (
             (self.caps_dollars and charged.nano_usd > self.amount.nano_usd)
             or (self.caps_tokens and charged.tokens > self.amount.tokens)
             or (overrun and state == "assumed")
         ):
-            entry = entry._replace(breach=True)
+            entry = replace(entry, breach=True)
         return entry, charged

@@ -14,6 +14,7 @@ from spendgate.budgets.folders import state_folder
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.store import Store, open_store
 from spendgate.budgets.store.transaction import OpenRun
+from spendgate.budgets.value import replace
 from spendgate.calls.live import live_runs
 from spendgate.errors import LedgerError, SpendgateError
 from spendgate.ledger import files
@@ -81,7 +82,7 @@ def _rebuild(run: OpenRun, entries: Iterable[Entry], path: str) -> list[bytes]:
     step = ledger.steps
     for entry in entries:
         step += entry.model_calls
-        ledger.add(entry._replace(step=step))
+        ledger.add(replace(entry, step=step))
     ledger.end("killed")
     return ledger.render()
 

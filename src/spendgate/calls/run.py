@@ -9,6 +9,7 @@ from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.store import Store, open_store
 from spendgate.budgets.store.transaction import OpenRun
+from spendgate.budgets.value import replace
 from spendgate.calls.gate import Gate
 from spendgate.calls.live import Status
 from spendgate.calls.scope import Scope
@@ -56,7 +57,7 @@ class Run(Scope):
         self.unpriced += entry.unpriced
         self.assumed += entry.state == "assumed"
         if self.scribe:
-            self.scribe.add(entry._replace(step=self._steps))
+            self.scribe.add(replace(entry, step=self._steps))
         if self.on_entry:
             self.on_entry(entry)
 

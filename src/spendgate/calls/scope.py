@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from spendgate.budgets.admission import Balance
 from spendgate.budgets.durations import format_duration
-from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Caps, Limits
+from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Limits
 from spendgate.budgets.records import Entry
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError
 
@@ -20,29 +20,7 @@ Policy = Callable[[Sequence[Entry]], str | None]
 """Given entries that might be added, the rule that they would break."""
 
 
-class Account:
-    """Caps, and what counts against them. The gate's lock guards the amounts."""
-
-    def __init__(self, name: str, caps: Caps, spent: Amount = NOTHING, resets: str | None = None) -> None:
-        self.name = name
-        self.caps = caps
-        self.spent = spent
-        self.held = NOTHING
-        self.resets = resets
-
-    @property
-    def balance(self) -> Balance:
-        return Balance(self.name, self.caps, self.spent, self.held, self.resets)
-
-    @property
-    def left(self) -> Caps:
-        """What each cap has left once holds are counted; never negative."""
-        used = self.spent.plus(self.held)
-        a, b, c, d = (None if cap is None else max(0, cap - n) for cap, n in zip(self.caps, used, strict=True))
-        return a, b, c, d
-
-
-class Scope(Account):
+class Scope(Balance):
     """What a call is made under. It is held against this scope, its ancestors and their named budgets, or none."""
 
     journal_id: str | None = None  # Set where the store journals this scope's calls.
@@ -68,7 +46,7 @@ class Scope(Account):
         self.limits = limits
         self.ancestors: tuple[Scope, ...] = parent.chain if parent else ()
         self.shared: tuple[str, ...] = (*shared, *(parent.shared if parent else ()))
-        self.pinned: dict[str, tuple[Account, Period]] = {}  # Named budgets as they were at the start; see `Gate.pin`.
+        self.pinned: dict[str, tuple[Balance, Period]] = {}  # Named budgets as they were at the start; see `Gate.pin`.
         self.holds: dict[Hold, None] = {}
         self.clock = clock
         self.expires = None if limits.deadline is None else clock() + limits.deadline.total_seconds()
@@ -76,11 +54,6 @@ class Scope(Account):
     @property
     def chain(self) -> "tuple[Scope, ...]":
         return (self, *self.ancestors)
-
-    @property
-    def step(self) -> int:
-        """The number that the next model call would have."""
-        return self.spent.model_calls + self.held.model_calls + 1
 
     def time_left(self) -> float | None:
         """Seconds until the nearest deadline of this scope or an ancestor; negative once it has passed."""

@@ -1,64 +1,64 @@
-"""Every budget that one call counts against, as it stands while the gate decides."""
+"""Every budget that a scope's calls count against, while the gate decides one round."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import Amount
 from spendgate.budgets.store.transaction import Shared
-from spendgate.calls.policy import PolicyCheck
-from spendgate.calls.scope import Account, Scope
+from spendgate.calls.scope import Policy, Scope
 from spendgate.errors import StoreError
-
-if TYPE_CHECKING:
-    from spendgate.metering.interface import Quote
 
 
 class Standing:
-    """`budgets` and `balances` line up: scopes first, then named budgets, their pinned copies, and ledgers' asserts."""
+    """A hold is added to each of `balances` at once, so the next ticket sees it. The store hears at the commit."""
 
-    def __init__(self, scope: Scope, quote: "Quote", shared: dict[str, Shared], now: float) -> None:
-        chain = scope.chain
-        self.accounts: list[Account] = list(chain)  # Those that this process keeps.
-        self.budgets: list[object] = list(chain)
-        self.balances = [each.balance for each in chain]
-        self.checks: list[PolicyCheck] = []
+    def __init__(self, scope: Scope, shared: dict[str, Shared], now: float) -> None:
+        self.chain = scope.chain
+        self.own: list[Balance] = list(self.chain)  # Those that this process keeps.
+        self.balances = self.own.copy()  # Scopes first, then named budgets, then their pinned copies.
+        self.policies: list[tuple[Scope, Policy]] = []
         self.journals: tuple[str, ...] = ()
         self.periods: tuple[tuple[str, int], ...] = ()
         self.holds_tool_calls = False  # A cap on tool calls outlives this process, so each needs a durable hold.
-        self.step = scope.step
-        self._shared = shared
+        self._counter: Balance = scope
         if scope.shared:
-            self._add_named(scope)
-        for each in chain:
+            self._add_named(scope, lineage(shared, scope.shared))
+        for each in self.chain:
             if each.journal_id:
                 self.journals += (each.journal_id,)
                 self.holds_tool_calls |= each.caps[3] is not None or each.policy is not None
             for name in each.pinned:
-                self.accounts.append(account := _pinned(each, name, shared, now))
-                self._add(account, account.balance)
+                self.own.append(pinned := _pinned(each, name, shared, now))
+                self.balances.append(pinned)
             if each.policy:
-                self.checks.append(check := PolicyCheck(each, each.policy, quote, now))
-                self._add(each, check.balance)
+                self.policies.append((each, each.policy))
+        self.caps_dollars, self.caps_tokens = False, bool(self.policies)
+        for balance in self.balances:
+            self.caps_dollars |= balance.caps[0] is not None
+            self.caps_tokens |= balance.caps[1] is not None
 
-    def hold(self, amount: Amount) -> None:
-        """Show a new hold to the tickets that follow in this round. The store learns of it when the round commits."""
-        for name, _ in self.periods:
-            (_, caps, spent, held, resets), period, parent = self._shared[name]
-            self._shared[name] = Shared(Balance(name, caps, spent, held.plus(amount), resets), period, parent)
+    @property
+    def step(self) -> int:
+        return self._counter.step
 
-    def _add_named(self, scope: Scope) -> None:
-        named = lineage(self._shared, scope.shared)
+    def _add_named(self, scope: Scope, named: list[Shared]) -> None:
         for balance, period, _ in named:
-            self._add(balance.name, balance)
+            self.balances.append(balance)
             self.periods += ((balance.name, period.start),)
             self.holds_tool_calls |= balance.caps[3] is not None
         if not scope.counts_steps:  # A token's scope has no history of its own.
-            self.step = named[0].balance.spent.model_calls + named[0].balance.held.model_calls + 1
+            self._counter = named[0].balance
 
-    def _add(self, budget: object, balance: Balance) -> None:
-        self.budgets.append(budget)
-        self.balances.append(balance)
+
+class Standings(dict[Scope, Standing]):
+    """Those of one round. Each is worked out when its scope's first ticket comes up."""
+
+    def __init__(self, shared: dict[str, Shared], now: float) -> None:
+        self._shared = shared
+        self._now = now
+
+    def __missing__(self, scope: Scope) -> Standing:
+        standing = self[scope] = Standing(scope, self._shared, self._now)
+        return standing
 
 
 def lineage(shared: dict[str, Shared], names: Iterable[str]) -> list[Shared]:
@@ -73,10 +73,10 @@ def lineage(shared: dict[str, Shared], names: Iterable[str]) -> list[Shared]:
     return list(found.values())
 
 
-def _pinned(scope: Scope, name: str, shared: dict[str, Shared], now: float) -> Account:
-    account, period = scope.pinned[name]
+def _pinned(scope: Scope, name: str, shared: dict[str, Shared], now: float) -> Balance:
+    balance, period = scope.pinned[name]
     if now >= period.end:
         period = shared[name].period
-        account = Account(account.name, account.caps, resets=period.resets)
-        scope.pinned[name] = account, period
-    return account
+        balance = Balance(balance.name, balance.caps, resets=period.resets)
+        scope.pinned[name] = balance, period
+    return balance

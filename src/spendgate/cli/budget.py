@@ -136,7 +136,8 @@ def _show(store: Store, args: argparse.Namespace) -> int:
         return 0
     print(f"{args.name}: " + (f"per {settings.per}, resets {budget.period.resets}" if settings.per else "never resets"))
     rows: list[Sequence[str]] = [("", "CAP", "SPENT", "HELD", "LEFT")]
-    for field, (cap, spent, held) in enumerate(zip(*budget.balance[1:4], strict=True)):
+    balance = budget.balance
+    for field, (cap, spent, held) in enumerate(zip(balance.caps, balance.spent, balance.held, strict=True)):
         left = "-" if cap is None else amount_text(field, max(0, cap - spent - held))
         rows.append((Limits._fields[field], *(amount_text(field, n) for n in (cap, spent, held)), left))
     print_table(rows, "  ")

@@ -108,7 +108,7 @@ def remember_blocks(progress: Progress, gate: Gate, names: tuple[str, ...]) -> N
 def shortfall(scope: Scope, demand: Demand) -> BudgetExceeded | None:
     """Ask the admission rule, holding nothing, whether the budgets in this process have room for `demand`."""
     with scope.gate.lock:
-        verdict = decide([each.balance for each in scope.chain], demand)
+        verdict = decide(scope.chain, demand)
     return refusals.exhausted(verdict, scope.step) if isinstance(verdict, Refused) else None
 
 
@@ -116,7 +116,7 @@ def lowering_cause(hold: Hold, demand: Demand) -> BudgetExceeded:
     """The limit that left no room for one more token of this hold's reply."""
     one_more = Demand(0, 0, demand.output_rate, 1, demand.outputs, model_calls=0)
     with hold.scope.gate.lock:
-        verdict = decide([each.balance for each in hold.scope.chain], one_more, may_wait=False, alone=True)
+        verdict = decide(hold.scope.chain, one_more, may_wait=False, alone=True)
     if isinstance(verdict, Refused):
         return refusals.exhausted(verdict, hold.worst.step)
     return cut_short(hold.caps_dollars, hold.worst.step, hold.limit)

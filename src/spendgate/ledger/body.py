@@ -92,7 +92,7 @@ class Body:
         costs = [line.nano_usd for line in lines]
         inputs = CALL_COLUMNS[:-1]
         self._write([[*map(row.__getitem__, inputs), usd_text(cost, 9)] for row, cost in zip(rows, costs, strict=True)])
-        fresh, written, read, output = map(sum, zip(*(line[2:6] for line in lines), strict=True))
+        fresh, written, read, output = map(sum, zip(*(line.counts for line in lines), strict=True))
         as_one = Line("", Rates(), fresh, written, read, output, sum(costs))
         model_calls, tool_calls = sum(e.model_calls for e in entries), sum(e.tool_calls for e in entries)
         self._book.tally.extend(self._layout.rows(Entry(0, 0.0, "", (as_one,), "settled", model_calls, tool_calls)))

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from spendgate.budgets.money import nano_down, nano_up
 from spendgate.budgets.records import Entry, Line, Rates
+from spendgate.budgets.value import replace
 from spendgate.errors import LedgerError
 from spendgate.ledger import seal
 from spendgate.ledger.book import Book
@@ -69,13 +70,13 @@ def _entries(book: Book) -> list[Entry]:
         number, step_label, step_note = _split_step(step)
         note = note or step_note
         if cost != line.nano_usd:
-            line = line._replace(fee_nano=line.fee_nano + cost - line.nano_usd)
+            line = replace(line, fee_nano=line.fee_nano + cost - line.nano_usd)
         is_part = not (model_calls or tool_calls) if counts_calls else note in _PARTS
         if is_part and entries and number == entries[-1].step:
             entries[-1] = _joined(entries[-1], line, note)
             continue
         entry = Entry(number or (entries[-1].step if entries else 0) + 1, at, label or step_label, (line,))
-        entry = entry._replace(model_calls=model_calls if counts_calls else 1, tool_calls=tool_calls)
+        entry = replace(entry, model_calls=model_calls if counts_calls else 1, tool_calls=tool_calls)
         entries.append(_noted(entry, note) if note else entry)
     return entries
 
@@ -95,13 +96,14 @@ def _joined(entry: Entry, line: Line, note: str) -> Entry:
         kind = note.replace(" ", "_")
         rates = rates._replace(**{kind: line.rates.input})
         line = Line(line.model, rates, fee_nano=line.fee_nano, **{f"{kind}_tokens": line.input_tokens})
-    return entry._replace(lines=(*entry.lines, line))
+    return replace(entry, lines=(*entry.lines, line))
 
 
 def _noted(entry: Entry, note: str) -> Entry:
     marks = note.split(", ")
     lowered = re.search(r"lowered to ([0-9]{1,15})", note)
-    return entry._replace(
+    return replace(
+        entry,
         state=next((state for state, mark in STATE_NOTES.items() if mark in marks), "settled"),
         lowered_to=int(lowered[1]) if lowered else None,
         cut="cut" in marks,

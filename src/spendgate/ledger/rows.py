@@ -78,7 +78,7 @@ class Layout:
         columns: list[Priced] = [[(0, rate)] for rate in entry.lines[0].rates]
         missing = dict(self._missing)
         for line in entry.lines:
-            for kind, (tokens, rate) in enumerate(zip(line[2:6], line.rates, strict=True)):
+            for kind, (tokens, rate) in enumerate(zip(line.counts, line.rates, strict=True)):
                 if tokens:
                     columns[0 if kind in missing else kind].append((tokens, rate))
         fresh, written, read, output = (sum(tokens for tokens, _ in column) for column in columns)
@@ -93,7 +93,7 @@ class Layout:
         """The line, then a row of plain input for each rate that has no columns, so that the Cost rule stays true."""
         extras = []
         for kind, part in self._missing:
-            if tokens := line[2:6][kind]:
+            if tokens := line.counts[kind]:
                 extras.append((part, Line(line.model, Rates(input=line.rates[kind]), tokens)))
         if line.fee_nano and "Fee" not in self._headers:
             extras.append((FEE_PART, Line(line.model, Rates(input=line.fee_nano * 1_000_000), 1)))
@@ -117,7 +117,7 @@ class Layout:
             "ModelCalls": str(entry.model_calls) if first else "0",
             "ToolCalls": str(entry.tool_calls) if first else "0",
         }
-        row.update(zip(TOKEN_COLUMNS, map(str, line[2:6]), strict=True))
+        row.update(zip(TOKEN_COLUMNS, map(str, line.counts), strict=True))
         row.update(zip(RATE_COLUMNS, rate_cells(line.rates), strict=True))
         return row
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from spendgate.budgets.value import replace
 from spendgate.errors import BadRequest
 from spendgate.metering import bodies
 from spendgate.metering.anthropic_usage import GEO_PERCENT, MessagesTally
@@ -188,7 +189,7 @@ class MessagesCall(Call):
         for earlier, fallback in enumerate(self._fallbacks, 1):
             # An attempt that stops half way is billed, and the next one reads what it wrote.
             again = tool_loop(foreign_tokens, self._tools, self._least_passes)
-            again = again._replace(input_per_limit=again.input_per_limit + earlier * again.output_per_limit**2)
+            again = replace(again, input_per_limit=again.input_per_limit + earlier * again.output_per_limit**2)
             speed = _speed(fallback) if fallback.get("speed") else self._variant
             legs.append(self._regional_leg(fallback["model"], again, speed))
         context_tokens = foreign_tokens + sum(tool.uses * tool.result_tokens for tool in self._tools)

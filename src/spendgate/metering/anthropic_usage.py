@@ -1,5 +1,6 @@
 """Anthropic Messages: the reply."""
 
+from spendgate.budgets.value import replace
 from spendgate.metering.bodies import MAX_NAME_LENGTH, Json, as_object, as_objects, as_text
 from spendgate.metering.models import traits
 from spendgate.metering.readers import Tally, markers, text_after, tokens
@@ -67,11 +68,11 @@ class MessagesTally(Tally):
             billed = [self._read(step) for step in answers if step["type"] != "message" or step.get("output_tokens")]
         else:
             largest = max((self._read(step).input for step in answers), default=None)
-            billed = [self._read(self._usage)._replace(prompt=largest)]
+            billed = [replace(self._read(self._usage), prompt=largest)]
         if not any(usage.input for usage in billed + usages):
             raise ValueError("some proxies fill the usage with zeros")
         if searches := tokens(as_object(self._usage.get("server_tool_use")), "web_search_requests"):
-            billed[0] = billed[0]._replace(searches=searches)
+            billed[0] = replace(billed[0], searches=searches)
         return billed + usages
 
     def _read(self, usage: Json) -> Usage:

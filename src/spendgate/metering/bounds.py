@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec.structs import astuple
 
 from spendgate.budgets.records import Line, Rates
+from spendgate.budgets.value import Value
 
 SEARCH_RESULT_TOKENS = 32_000  # A margin: no provider documents a ceiling on what one search adds.
 ROUTER_PERCENT = 125  # A margin: a router bills the rate of the host that it picks, which can be above the list price.
@@ -12,7 +14,7 @@ DEFAULT_TOOL_USES = 10
 MAX_TOOL_USES = 100
 
 
-class Work(NamedTuple):
+class Work(Value, frozen=True):
     """Tokens that one model may be billed for, some fixed and some for each token of the output limit."""
 
     input: int
@@ -22,10 +24,10 @@ class Work(NamedTuple):
     fee_nano: int = 0
 
     def times(self, factor: int) -> "Work":
-        return Work._make(amount * factor for amount in self)
+        return Work(*(amount * factor for amount in astuple(self)))
 
 
-class Leg(NamedTuple):
+class Leg(Value, frozen=True):
     """That work at its dearest rates."""
 
     model: str
@@ -33,9 +35,9 @@ class Leg(NamedTuple):
     work: Work
 
     def line(self, limit: int) -> Line:
-        fixed_input, input_per_limit, fixed_output, output_per_limit, fee_nano = self.work
-        input_tokens, output_tokens = fixed_input + limit * input_per_limit, fixed_output + limit * output_per_limit
-        return Line(self.model, self.rates, input_tokens, 0, 0, output_tokens, fee_nano)
+        work = self.work
+        read, written = work.input + limit * work.input_per_limit, work.output + limit * work.output_per_limit
+        return Line(self.model, self.rates, read, 0, 0, written, work.fee_nano)
 
 
 @dataclass(slots=True)

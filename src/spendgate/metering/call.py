@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 from msgspec import Raw
@@ -12,6 +12,7 @@ from msgspec import Raw
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.money import nano_up
 from spendgate.budgets.records import ASSUMED, REJECTED, Line, Outcome, Rates
+from spendgate.budgets.value import replace
 from spendgate.errors import BadRequest
 from spendgate.metering import bodies, history
 from spendgate.metering.bodies import Json, as_object, encode
@@ -33,7 +34,7 @@ from spendgate.metering.readers import (
 )
 from spendgate.metering.recent import Recent
 from spendgate.metering.refusals import stream_error
-from spendgate.metering.tariffs import STANDARD, Tariff, at_reported_cost
+from spendgate.metering.tariffs import STANDARD, Card, Tariff, at_reported_cost
 
 FRAMING_TOKENS = 128  # A chat template's preamble. Each message's own framing is less than its JSON.
 JOIN_TOKENS = 32
@@ -44,7 +45,6 @@ NO_COUNT_SECONDS = 600
 _CASELESS = frozenset(
     ("model", "messages", "input", "n", "stream", "tools", "max_tokens", "max_completion_tokens", "max_output_tokens")
 )
-_MAY_OMIT_INPUT = ("tool_choice", "toolConfig", "truncate_prompt_tokens")  # With these, a server may bill less of it.
 
 
 class Shared:
@@ -86,7 +86,7 @@ class Call(ABC):
         if not self.model:
             raise BadRequest("the request must name a `model`")
         self.label = label_from(request.headers)
-        self._request, self._shared = request._replace(body=b""), shared
+        self._request, self._shared = replace(request, body=b""), shared
         self._traits = traits(self.model)
         self._tariff = self._priced(self.model)
         self._fields = {name: Raw(encode(value)) for name, value in fields.items()}
@@ -97,8 +97,7 @@ class Call(ABC):
 
         size = sum(map(len, self._fields.values()))
         scope = encode((request.base_url, self.model, self._counting))
-        omitted = encode((self._continues, self._only(_MAY_OMIT_INPUT)))
-        self._prompt = history.Prompt(scope + omitted, self._fields, self.TURNS, size)
+        self._prompt = history.Prompt(scope, self._continues, self._fields, self.TURNS, size)
         self._scope = scope
         self._outline: history.Outline | None = None
         self._counted: int | None = None
@@ -191,18 +190,9 @@ class Call(ABC):
         prompt_tokens = work.input + work.input_per_limit * self._requested
         card = tariff.dearest(self._variant if variant is None else variant, prompt_tokens, self._hold_percent)
         found = self._found
-        input_rate = max(
-            card.input,
-            card.cache_read,
-            card.cache_write if found.cache != NO_CACHE else 0,
-            card.long_write if found.cache == LONG_CACHE else 0,
-            card.audio_input if found.audio else 0,
-            card.image_input if found.media else 0,
-        )
-        output_rate = max(card.output, card.image_output, card.audio_output if self._dear_output else 0)
         if tariff.request_nano:
-            work = work._replace(fee_nano=work.fee_nano + tariff.request_nano)
-        return Leg(model, Rates(input_rate, card.cache_write, card.cache_read, output_rate), work)
+            work = replace(work, fee_nano=work.fee_nano + tariff.request_nano)
+        return Leg(model, _dearest_rates(card, found.cache, found.audio, found.media, self._dear_output), work)
 
     def _price(self) -> None:
         requested = self._own_limit
@@ -212,10 +202,11 @@ class Call(ABC):
         self._legs = self._legs_for(self._visible if self._input is None else self._input)
         fixed_nano = len(self._legs) - 1  # Each line is rounded up by itself.
         fixed_tokens = output_rate = outputs = 0
-        for _, rates, work in self._legs:
-            fixed_nano += work.fee_nano - (-(work.input * rates.input + work.output * rates.output) // 1_000_000)
+        for leg in self._legs:
+            work, reading, writing = leg.work, leg.rates.input, leg.rates.output
+            fixed_nano += work.fee_nano - (-(work.input * reading + work.output * writing) // 1_000_000)
             fixed_tokens += work.input + work.output
-            output_rate += work.input_per_limit * rates.input + work.output_per_limit * rates.output
+            output_rate += work.input_per_limit * reading + work.output_per_limit * writing
             outputs += work.input_per_limit + work.output_per_limit
         unbounded = self._unbounded
         if self._input is None and not unbounded:
@@ -322,23 +313,28 @@ class Call(ABC):
         if tally.rejected or not tally.complete:
             return REJECTED if tally.rejected else ASSUMED
         lines: list[Line] = []
+        input_tokens = output_tokens = 0
         try:
             usages = tally.usages()
+            learns = bool(usages)
             for usage in usages:
-                model = usage.model or self.model
-                tariff = self._shared.prices.tariff(model, self._request.base_url) if usage.model else self._tariff
+                model, tariff = self.model, self._tariff
+                if usage.model:
+                    model, tariff = usage.model, self._shared.prices.tariff(usage.model, self._request.base_url)
+                    learns = False  # Another model counts in other tokens.
                 if tariff.unpriced and not self._unpriced:
                     return ASSUMED
                 lines += usage.lines(model, tariff, self._variant if usage.variant is None else usage.variant)
+                input_tokens += usage.input
+                output_tokens += usage.output
         except ValueError:
             return ASSUMED
-        output_tokens = sum(usage.output for usage in usages)
         if nano_usd := _reported_nano(tally.reported_cost):
             lines = at_reported_cost(lines or [Line(self.model)], nano_usd)
         elif self._generates and not output_tokens and any(map(WRITTEN.search, tally.sample)):
             return ASSUMED  # The model wrote something, and the usage says that it did not.
-        if usages and not any(usage.model for usage in usages):  # Another model counts in other tokens.
-            self._learn(sum(usage.input for usage in usages), output_tokens, tally.reply_id)
+        if learns:
+            self._learn(input_tokens, output_tokens, tally.reply_id)
         return Outcome("settled", tuple(lines) or (Line(self.model),), tally.hit_limit)
 
     def _learn(self, input_tokens: int, output_tokens: int, reply_id: str) -> None:
@@ -348,6 +344,20 @@ class Call(ABC):
             self._shared.stored.put((self._scope, reply_id), input_tokens + output_tokens)
         if self._counted and input_tokens > max(self._counted, self.demand.fixed_tokens):
             self._stop_counting()  # Some proxies count with another model's tokenizer.
+
+
+@lru_cache(maxsize=512)
+def _dearest_rates(card: Card, cache: int, hears: bool, sees: bool, speaks: bool) -> Rates:
+    input_rate = max(
+        card.input,
+        card.cache_read,
+        card.cache_write if cache != NO_CACHE else 0,
+        card.long_write if cache == LONG_CACHE else 0,
+        card.audio_input if hears else 0,
+        card.image_input if sees else 0,
+    )
+    output_rate = max(card.output, card.image_output, card.audio_output if speaks else 0)
+    return Rates(input_rate, card.cache_write, card.cache_read, output_rate)
 
 
 def _unbounded(what: str, remedy: str) -> str:

@@ -26,7 +26,8 @@ class ChatCall(OpenAICall):
         self._read_shared(fields)
         self._read_tier(fields)
         self._read_limits(fields)
-        self._choices = max(bodies.whole_number(fields, "n") or 1, bodies.whole_number(fields, "best_of") or 1)
+        if "n" in fields or "best_of" in fields:
+            self._choices = max(bodies.whole_number(fields, "n") or 1, bodies.whole_number(fields, "best_of") or 1)
         if self._choices > MAX_CHOICES:
             raise BadRequest(f"`n` must be at most {MAX_CHOICES}")
         self._predicted = len(self._fields["prediction"]) if fields.get("prediction") else 0
@@ -45,13 +46,17 @@ class ChatCall(OpenAICall):
                 self._no_bound(f"the server-side tool {bodies.word(tool, 'type')!r}")
 
     def _read_limits(self, fields: Json) -> None:
-        self._limits = {name: limit for name in _LIMITS if (limit := bodies.whole_number(fields, name))}
-        self._own_limit = max(self._limits.values(), default=None)  # Servers differ on which of the two wins.
-        self._limits |= {name: limit for name in _FOREIGN_LIMITS if (limit := bodies.whole_number(fields, name))}
-        self._minimum = max(self._minimum, bodies.whole_number(fields, "min_tokens", 0) or 0)
+        self._limits = {}
+        for name in _LIMITS + _FOREIGN_LIMITS:
+            if name in fields and (limit := bodies.whole_number(fields, name)):
+                self._limits[name] = limit
+                if name in _LIMITS:
+                    self._own_limit = max(self._own_limit or 0, limit)  # Servers differ on which of the two wins.
+        if "min_tokens" in fields:
+            self._minimum = max(self._minimum, bodies.whole_number(fields, "min_tokens", 0) or 0)
         self._budgets = []
         for name, key in _THINKING_BUDGETS:
-            if type(fields.get(name)) is dict and bodies.whole_number(fields[name], key, 0):
+            if name in fields and type(fields[name]) is dict and bodies.whole_number(fields[name], key, 0):
                 self._budgets.append((name, key, bodies.setting(fields, name)))
                 self._minimum = max(self._minimum, LEAST_THINKING_TOKENS + 1)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from spendgate.budgets.value import Value
 from spendgate.metering.bodies import decode, encode
 from spendgate.metering.recent import Recent
 
@@ -16,11 +17,13 @@ MAX_UNREAD_PROMPTS = 256
 MAX_PARTS = 256
 DIGEST_BYTES = 16
 
+_MAY_OMIT_INPUT = ("tool_choice", "toolConfig", "truncate_prompt_tokens")  # With these, a server may bill less of it.
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 
 
-class Prompt(NamedTuple):
+class Prompt(Value, frozen=True):
     scope: bytes  # Whatever changes how the same turns are counted: host, model, some settings.
+    continues: str  # The stored reply that it goes on from.
     fields: Mapping[str, Raw]
     turns_field: str
     size: int
@@ -83,7 +86,8 @@ class History:
 
 def outline(prompt: Prompt) -> Outline:
     result = Outline([], [], [], [])
-    chain = blake2b(prompt.scope, digest_size=DIGEST_BYTES)
+    omitted = encode((prompt.continues, {name: prompt.fields.get(name) for name in _MAY_OMIT_INPUT}))
+    chain = blake2b(prompt.scope + omitted, digest_size=DIGEST_BYTES)
     try:
         for name, raw in prompt.fields.items():
             value = decode(raw)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.records import Line, Outcome
+from spendgate.budgets.value import Value
 from spendgate.errors import SpendgateError
 
 Api = Literal["openai", "anthropic", "gemini"]
@@ -12,7 +13,7 @@ Api = Literal["openai", "anthropic", "gemini"]
 MAX_BODY_BYTES = 64 * 1024 * 1024
 
 
-class Request(NamedTuple):
+class Request(Value, frozen=True):
     """A request on its way to `base_url + path`."""
 
     api: Api

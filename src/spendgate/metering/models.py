@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from spendgate.budgets.value import Value
+
 UNLISTED_OUTPUT_TOKENS = 16_384
 
 
@@ -49,7 +51,7 @@ def spellings(model: str) -> tuple[str, ...]:
     return name, bare, undated(name), undated(bare)
 
 
-class Traits(NamedTuple):
+class Traits(Value, frozen=True):
     name: str  # Without prefix or date.
     size: Size | None
     openai: bool  # Served by OpenAI itself, whatever stands between.

@@ -78,7 +78,7 @@ class OpenAICall(Call):
 
     def _read_fallbacks(self, fields: Json) -> None:
         for name in ("models", "fallbacks", "context_window_fallbacks", "content_policy_fallbacks"):
-            if not (models := fields.get(name)):
+            if name not in fields or not (models := fields[name]):
                 continue
             if type(models) is list and len(models) <= MAX_FALLBACKS and all(type(model) is str for model in models):
                 named = [bodies.word({name: model}, name) for model in models]
@@ -185,9 +185,7 @@ class OpenAITally(Tally):
         if not input_tokens:
             raise ValueError("some servers fill the usage with zeros")
         # Some servers leave reasoning out of the output, but not out of the total.
-        output_tokens = max(
-            tokens(usage, output_name, required=generates), tokens(usage, "total_tokens") - input_tokens
-        )
+        output_tokens = max(tokens(usage, output_name, generates), tokens(usage, "total_tokens") - input_tokens)
         taken, made = as_object(usage.get(f"{input_name}_details")), as_object(usage.get(f"{output_name}_details"))
         read = tokens(taken, "cached_tokens") or tokens(usage, "prompt_cache_hit_tokens")
         written = tokens(taken, "cache_write_tokens") or tokens(usage, "cache_creation_input_tokens")

@@ -21,6 +21,7 @@ from genai_prices.update_prices import DEFAULT_UPDATE_URL
 from spendgate.budgets.folders import state_folder
 from spendgate.budgets.money import nano_up
 from spendgate.budgets.records import Rates
+from spendgate.budgets.value import replace
 from spendgate.errors import UsageError
 from spendgate.metering.models import undated
 from spendgate.metering.tariffs import (
@@ -69,7 +70,7 @@ class Table:
             return tariff, math.inf
         soon = _tariff(info, datetime.fromtimestamp(now + LOOK_AHEAD_SECONDS, UTC), source)
         # Rates change at midnight or at a time of day, so always on the minute.
-        return tariff if soon == tariff else tariff._replace(upcoming=soon), (now // 60 + 1) * 60
+        return tariff if soon == tariff else replace(tariff, upcoming=soon), (now // 60 + 1) * 60
 
     def _search(self, model: str, base_url: str) -> tuple[types.Provider, types.ModelInfo] | None:
         for provider, name in self._candidates(model.removeprefix("models/").removeprefix("litellm_proxy/"), base_url):

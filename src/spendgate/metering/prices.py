@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from spendgate.budgets.money import nano_up, parse_usd
 from spendgate.budgets.records import Rates
+from spendgate.budgets.value import replace
 from spendgate.errors import UsageError
 from spendgate.metering.models import spellings, traits
 from spendgate.metering.recent import Recent
@@ -56,7 +57,7 @@ class Price(NamedTuple):
         if self.names_write or not _DEAR_WRITES.search(traits(model).name):
             return tariff
         card = Card.flat(rates)._replace(cache_write=-(-rates.input * 5 // 4), long_write=2 * rates.input)
-        return tariff._replace(variants={STANDARD: ((-1, card),)})
+        return replace(tariff, variants={STANDARD: ((-1, card),)})
 
 
 class PriceBook:

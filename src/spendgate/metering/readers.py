@@ -56,8 +56,9 @@ class Tally(ABC):
 
     def note_cost(self, usage: Json) -> None:
         """Keep the cost that a router reports. With the user's own key, its `cost` is only its fee."""
-        cost, upstream = usage.get("cost"), as_object(usage.get("cost_details")).get("upstream_inference_cost")
-        if isinstance(cost, int | float) and abs(cost) <= MAX_REPORTED_USD:
+        cost = usage.get("cost")
+        if isinstance(cost, (int, float)) and abs(cost) <= MAX_REPORTED_USD:
+            upstream = as_object(usage.get("cost_details")).get("upstream_inference_cost")
             self.reported_cost = cost + upstream if usage.get("is_byok") and type(upstream) is float else cost
 
     @abstractmethod
@@ -80,15 +81,15 @@ class Tally(ABC):
         """Raises `ValueError` if the usage is missing or makes no sense."""
 
 
-def tokens(usage: Json, name: str, *, required: bool = False) -> int:
+def tokens(usage: Json, name: str, required: bool = False) -> int:
     value = usage.get(name)
     if value is None and not required:
         return 0
-    if type(value) is float and value.is_integer():
-        value = int(value)
-    if type(value) is not int or not 0 <= value <= MAX_REPORTED_TOKENS:
-        raise ValueError(f"{name} is not a count")
-    return value
+    if type(value) is int and 0 <= value <= MAX_REPORTED_TOKENS:
+        return value
+    if type(value) is float and value.is_integer() and 0 <= value <= MAX_REPORTED_TOKENS:
+        return int(value)
+    raise ValueError(f"{name} is not a count")
 
 
 class WholeReader:

@@ -1,5 +1,6 @@
 """OpenAI Responses."""
 
+from spendgate.budgets.value import replace
 from spendgate.metering import bodies
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds import SEARCH_RESULT_TOKENS, Leg, ServerTool, Work, allowed_uses, tool_loop
@@ -215,7 +216,8 @@ class _ResponsesTally(OpenAITally):
         searches = tokens(as_object(self._tool_usage.get("web_search")), "num_requests")
         usage = self._read_usage("input_tokens", "output_tokens")
         return [
-            usage._replace(
+            replace(
+                usage,
                 searches=searches or kinds.count("web_search_call"),
                 search_nano=self._search_nano,
                 file_searches=kinds.count("file_search_call"),

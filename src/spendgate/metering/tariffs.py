@@ -1,9 +1,12 @@
 """A model's rates at one moment, and the lines that reported usage makes at those rates."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from spendgate.budgets.records import Line, Rates
+from spendgate.budgets.value import Value, replace
 
 STANDARD = ""
 ANY_VARIANT = "*"
@@ -44,7 +47,7 @@ Steps = tuple[tuple[int, Card], ...]
 """Cards by prompt size, ascending. Once a prompt is above a step's figure, every token pays that step's card."""
 
 
-class Tariff(NamedTuple):
+class Tariff(Value, frozen=True):
     source: str
     variants: Mapping[str, Steps]  # By service tier or speed.
     complete: bool = False  # No tier, region or medium changes these rates.
@@ -68,12 +71,14 @@ class Tariff(NamedTuple):
         steps = self.variants.get(variant) or (self.variants[STANDARD] if variant == "flex" else None)
         if steps is None:
             return self.dearest(ANY_VARIANT, prompt_tokens, percent)
-        return next(card for above, card in reversed(steps) if prompt_tokens > above).scaled(percent)
+        return steps[bisect_left(steps, (prompt_tokens,)) - 1][1].scaled(percent)
 
     def dearest(self, variant: str, prompt_tokens: int, percent: int = 100) -> Card:
         """The most that a prompt of up to this size can pay. A provider may serve any tier as the standard one."""
-        names = (STANDARD,) if variant == STANDARD else self.variants if variant == ANY_VARIANT else (STANDARD, variant)
-        cards = [card for name in names for above, card in self.variants.get(name, ()) if prompt_tokens > above]
+        steps = self.variants[STANDARD]
+        if variant != STANDARD:
+            steps += sum(self.variants.values(), ()) if variant == ANY_VARIANT else self.variants.get(variant, ())
+        cards = [card for above, card in steps if prompt_tokens > above]
         if self.upcoming:
             cards.append(self.upcoming.dearest(variant, prompt_tokens))
         card = cards[0] if len(cards) == 1 else Card._make(map(max, *cards))
@@ -84,10 +89,15 @@ def flat_tariff(source: str, rates: Rates) -> Tariff:
     return Tariff(source, {STANDARD: ((-1, Card.flat(rates)),)}, complete=True)
 
 
-UNPRICED = flat_tariff("nowhere", Rates())._replace(unpriced=True, search_nano=0, file_search_nano=0)
+UNPRICED = replace(flat_tariff("nowhere", Rates()), unpriced=True, search_nano=0, file_search_nano=0)
 
 
-class Usage(NamedTuple):
+# Tokens with a rate of their own: a card's last six fields, and the column of `Rates` that each is a part of.
+_counts_apart = attrgetter("long_written", "audio_input", "audio_read", "audio_output", "image_input", "image_output")
+_COLUMNS_APART = (1, 0, 2, 3, 0, 3)
+
+
+class Usage(Value, frozen=True):
     """What one model reported, in one shape for every provider."""
 
     input: int  # All of it: the cached, written, audio and image tokens are parts of this.
@@ -116,14 +126,8 @@ class Usage(NamedTuple):
         fee_nano += self.file_searches * tariff.file_search_nano
         counts = [self.input - self.read - self.written, self.written, self.read, self.output]
         lines = []
-        for tokens, column, rate in (
-            (self.long_written, 1, card.long_write),
-            (self.audio_input, 0, card.audio_input),
-            (self.audio_read, 2, card.audio_read),
-            (self.audio_output, 3, card.audio_output),
-            (self.image_input, 0, card.image_input),
-            (self.image_output, 3, card.image_output),
-        ):
+        apart = _counts_apart(self)
+        for tokens, column, rate in zip(apart, _COLUMNS_APART, card[4:], strict=True) if any(apart) else ():
             if tokens and rate != rates[column]:
                 counts[column] -= tokens
                 own_rates = Rates._make(rate if at == column else rates[at] for at in range(4))
@@ -136,6 +140,6 @@ class Usage(NamedTuple):
 def at_reported_cost(lines: list[Line], nano_usd: int) -> list[Line]:
     """The same tokens, costing what the upstream says that they cost."""
     if sum(line.nano_usd for line in lines) > nano_usd:
-        lines = [line._replace(rates=Rates(), fee_nano=0) for line in lines]  # A ledger has no negative amounts.
+        lines = [replace(line, rates=Rates(), fee_nano=0) for line in lines]  # A ledger has no negative amounts.
     rest_nano = nano_usd - sum(line.nano_usd for line in lines)
-    return [lines[0]._replace(fee_nano=lines[0].fee_nano + rest_nano), *lines[1:]]
+    return [replace(lines[0], fee_nano=lines[0].fee_nano + rest_nano), *lines[1:]]

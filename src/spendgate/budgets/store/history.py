@@ -12,6 +12,7 @@ from spendgate.budgets.store.admin import Change, changes, decoding, require_bud
 from spendgate.budgets.store.balances import Settings
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import decode_entry
+from spendgate.budgets.value import replace
 from spendgate.errors import UsageError
 
 _PAGE = 2000
@@ -35,7 +36,7 @@ class History(NamedTuple):
         step = 0
         for entry in heapq.merge(self._settled(), holds, key=_held_at):
             step += entry.model_calls
-            yield Entry(step, *entry[1:])
+            yield replace(entry, step=step)
 
     def _settled(self) -> Iterator[Entry]:
         # Later calls may have been let in on money that the holds above have since given back.

@@ -88,7 +88,7 @@ class Store:
 
     def hold(self, transaction: Transaction, postings: list[Posting]) -> None:
         """Write holds, and keep those on named budgets alive until they are settled."""
-        self._leased.update(posting.call_id for posting in postings if posting.budgets)
+        self._leased.update([posting.call_id for posting in postings if posting.budgets])
         transaction.hold(postings)
         if self._leased:
             self._keep()

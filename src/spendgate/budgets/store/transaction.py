@@ -6,26 +6,30 @@ from typing import NamedTuple
 
 import msgspec
 
-from spendgate.budgets.limits import MAX_COUNT, Amount, Limits
+from spendgate.budgets.limits import MAX_COUNT, NOTHING, Amount, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.balances import AMOUNT, batches, read_balances, read_settings
 from spendgate.budgets.store.balances import Shared as Shared
 from spendgate.budgets.store.database import Database, marks
+from spendgate.budgets.value import Value
 from spendgate.errors import StoreError
 
 LEASE_S = 10.0
 
+_SUMS = ", ".join(f"{field} = {{table}}.{field} + excluded.{field}" for field in Amount._fields)
 _ENTRY = msgspec.json.Decoder(Entry)
 
-Totals = defaultdict[tuple[object, ...], Amount]
+Key = tuple[object, ...]
+Totals = dict[Key, Amount]
 """What to add to rows of `held` or `spend`, by their keys."""
 
 
-class Posting(NamedTuple):
+class Posting(Value, frozen=True):
     """One call as the store sees it: at its worst case while it is held, then as it ended."""
 
     call_id: str
     entry: Entry
+    amount: Amount  # The entry's.
     runs: tuple[str, ...]  # The runs that journal it.
     budgets: tuple[tuple[str, int], ...]  # Each named budget that it counts against, with its period's start.
 
@@ -47,10 +51,16 @@ def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _storable(entry: Entry) -> Amount:
+def _storable(amount: Amount) -> Amount:
     """An absurd figure from an upstream must not overflow a column, and so jam every later transaction."""
-    amount = entry.amount
     return amount if max(amount) <= MAX_COUNT else Amount._make(min(n, MAX_COUNT) for n in amount)
+
+
+def _totals(amounts: Iterable[tuple[Key, Sequence[int]]]) -> Totals:
+    grouped = defaultdict(list)
+    for key, amount in amounts:
+        grouped[key].append(amount)
+    return {key: Amount._make(map(sum, zip(*group, strict=True))) for key, group in grouped.items()}
 
 
 class Transaction:
@@ -66,26 +76,22 @@ class Transaction:
         return read_balances(self.database, self.now, read_settings(self.database, names))
 
     def hold(self, postings: Sequence[Posting]) -> None:
-        if journal := [(run, call_id, encode(entry)) for call_id, entry, runs, _ in postings for run in runs]:
+        if journal := [(run, each.call_id, encode(each.entry)) for each in postings for run in each.runs]:
             self.database.execute_many("INSERT INTO journal VALUES (?, ?, ?)", journal)
-        rows = []
-        held: Totals = defaultdict(Amount)
-        for call_id, entry, _, budgets in postings:
-            if budgets:
-                amount, text = _storable(entry), encode(entry)
-                for budget, period in budgets:
-                    rows.append((call_id, budget, period, self.owner, *amount, text))
-                    held[budget, period, self.owner] = held[budget, period, self.owner].plus(amount)
-        if rows:
+        if rows := [
+            (each.call_id, budget, period, self.owner, *_storable(each.amount), encode(each.entry))
+            for each in postings
+            for budget, period in each.budgets
+        ]:
             self.database.execute_many("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-            self.add_held(held)
+            self.add_held(_totals([(row[1:4], row[4:8]) for row in rows]))
 
     def settle(self, postings: Sequence[Posting]) -> None:
         """Replace holds by what really happened. Repeating it changes nothing, so a doubtful commit can be retried."""
-        if journal := [(encode(entry), run, call_id) for call_id, entry, runs, _ in postings for run in runs]:
+        if journal := [(encode(each.entry), run, each.call_id) for each in postings for run in each.runs]:
             self.database.execute_many("UPDATE journal SET entry = ? WHERE run = ? AND call_id = ?", journal)
         for batch in batches([posting for posting in postings if posting.budgets]):
-            self._book({posting.call_id: posting.entry for posting in batch})
+            self._book({posting.call_id: posting for posting in batch})
 
     def add_held(self, totals: Totals) -> None:
         self._add("held", "budget, period, owner", totals)
@@ -123,30 +129,28 @@ class Transaction:
         self.database.execute("DELETE FROM journal WHERE run = ?", (run_id,))
         self.database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
 
-    def _book(self, entries: dict[str, Entry]) -> None:
+    def _book(self, postings: dict[str, Posting]) -> None:
         # Only a hold that is still there is booked, and to the period that held it.
         released = self.database.execute(
-            f"DELETE FROM holds WHERE call_id IN ({marks(len(entries))}) "
+            f"DELETE FROM holds WHERE call_id IN ({marks(len(postings))}) "
             f"RETURNING call_id, budget, period, owner, {AMOUNT}",
-            list(entries),
+            list(postings),
         )
-        charges = {call_id: (_storable(e), encode(e)) for call_id, e in entries.items() if e.state != "unsent"}
-        rows = []
-        held: Totals = defaultdict(Amount)
-        spend: Totals = defaultdict(Amount)
-        for call_id, budget, period, owner, *worst in released:
-            held[budget, period, owner] = held[budget, period, owner].minus(Amount._make(worst))
-            if call_id in charges:
-                amount, text = charges[call_id]
-                rows.append((budget, entries[call_id].at, call_id, *amount, text))
-                spend[budget, period] = spend[budget, period].plus(amount)
+        rows, charges = [], []
+        for row in released:
+            posting = postings[row[0]]
+            if posting.entry.state != "unsent":
+                amount = _storable(posting.amount)
+                rows.append((row[1], posting.entry.at, posting.call_id, *amount, encode(posting.entry)))
+                charges.append((row[1:3], amount))
         self.database.execute_many("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        self.add_held(held)
-        self.add_spend(spend)
+        freed = _totals([(row[1:4], row[4:]) for row in released])
+        self.add_held({key: NOTHING.minus(amount) for key, amount in freed.items()})
+        self.add_spend(_totals(charges))
 
     def _add(self, table: str, key: str, totals: Totals) -> None:
         if rows := [(*keys, *amount) for keys, amount in totals.items()]:
-            sums = ", ".join(f"{field} = {table}.{field} + excluded.{field}" for field in Amount._fields)
+            sums = _SUMS.format(table=table)
             self.database.execute_many(
                 f"INSERT INTO {table} VALUES ({marks(len(rows[0]))}) ON CONFLICT ({key}) DO UPDATE SET {sums}", rows
             )

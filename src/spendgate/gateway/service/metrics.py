@@ -35,12 +35,12 @@ class _Figures:
         self._balance = balance
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        name, caps, spent, held, _ = self._balance
-        for figure, amounts in (("cap", caps), ("spent", spent), ("held", held)):
+        balance = self._balance
+        for figure, amounts in (("cap", balance.caps), ("spent", balance.spent), ("held", balance.held)):
             for (unit, per_unit), amount in zip(_UNITS, amounts, strict=True):
                 if amount is not None:
                     family = GaugeMetricFamily(
                         f"spendgate_budget_{figure}_{unit}", f"{figure.title()} in this period", labels=["budget"]
                     )
-                    family.add_metric([name], amount / per_unit)
+                    family.add_metric([balance.name], amount / per_unit)
                     yield family

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.money import nano_up, parse_usd
 from spendgate.budgets.records import ASSUMED, Line, Outcome, Rates
+from spendgate.budgets.value import replace
 from spendgate.calls.admit import admit
 from spendgate.errors import InternalError
 from spendgate.harness.providers.base import Answered, Caller, OnHold, no_price
@@ -72,7 +73,7 @@ class PluginBackend:
     def _outcome(self, model: str, response: ModelResponse, limit: int) -> Outcome:
         usage, hit_limit = response.usage, response.finish_reason in ("length", "max_tokens")
         if usage is None or min(usage.input_tokens, usage.output_tokens) < 0:
-            return ASSUMED._replace(hit_limit=hit_limit)
+            return replace(ASSUMED, hit_limit=hit_limit)
         rates = self._prices.tariff(model).card(STANDARD, usage.input_tokens).rates
         lines = [Line(model, rates, usage.input_tokens, 0, 0, usage.output_tokens)]
         if response.cost_usd:  # Zero is what many report for a model that they cannot price.

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from spendgate.budgets.money import nano_up
 from spendgate.budgets.records import REJECTED, Outcome, Rates
+from spendgate.budgets.value import replace
 from spendgate.calls.admit import admit
 from spendgate.errors import ProviderError
 from spendgate.harness.providers.base import Answered, Caller, OnHold
@@ -160,7 +161,7 @@ class Scripted:
             return Quote.of(model, self._rates(reply, request.model), usage.input_tokens, output_tokens)
         fee_nano = nano_up(reply.cost_usd) if reply.cost_usd else 0
         quote = Quote.of(model, Rates(), usage.input_tokens, output_tokens)
-        return quote._replace(demand=quote.demand._replace(fixed_nano=fee_nano), fee_nano=fee_nano)
+        return quote._replace(demand=replace(quote.demand, fixed_nano=fee_nano), fee_nano=fee_nano)
 
 
 def _text(reply: _Reply) -> str:
