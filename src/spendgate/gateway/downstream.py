@@ -1,6 +1,7 @@
 """The gateway's side towards one client, who may leave at any moment or give up on a silent wait."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from aiohttp import web
@@ -47,9 +48,11 @@ class Downstream:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             size = 0
             try:
-                while size <= MAX_BODY_BYTES and (chunk := await request.content.readany()):
-                    size += len(chunk)
-                    body.append(chunk)
+                while size <= MAX_BODY_BYTES:
+                    body.append(await request.content.readany())
+                    size += len(body[-1])
+                    if request.content.at_eof():
+                        break
             except web.RequestPayloadError:
                 raise BadRequest("the body is not encoded as its headers say; send it plain or as gzip") from None
             except ConnectionError:
@@ -65,10 +68,10 @@ class Downstream:
         takes_events = self.wants_stream and (self.api != "gemini" or "sse" in self.route.query)
         if takes_events and time.monotonic() >= self._next_sign_of_life:
             self._next_sign_of_life = time.monotonic() + _KEEPALIVE_S
-            await self.begin(200, [("content-type", "text/event-stream")])
+            await self.begin(200, {"content-type": "text/event-stream"})
             await self.write(refusals.keepalive(self.api))
 
-    async def begin(self, status: int, headers: list[tuple[str, str]]) -> None:
+    async def begin(self, status: int, headers: Mapping[str, str]) -> None:
         if self.stream is None:
             self.stream = web.StreamResponse(status=status, headers=headers)
             if transport := self.request.transport:

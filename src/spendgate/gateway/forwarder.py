@@ -4,15 +4,17 @@ import asyncio
 import ipaddress
 import re
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from spendgate.budgets.value import replace
 from spendgate.calls.exchange import COUNT_TIMEOUT_S, NO_COUNT
 from spendgate.gateway.routes import KEY_HEADERS, Route
+from spendgate.gateway.silence import SilenceWatch
 from spendgate.gateway.upstreams import Upstream
 
 MAX_HEADER_BYTES = 65_536
@@ -20,7 +22,6 @@ NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError,
 BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
 
 _ERROR = re.compile(rb'"error"(?!: ?null)')
-_SILENCE_S = 900  # Past the ten minutes that providers allow an unstreamed call.
 _PER_HOP = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer",
     "transfer-encoding", "upgrade", "content-length", "content-encoding",
@@ -36,21 +37,24 @@ class Forwarder:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=30),
             max_field_size=MAX_HEADER_BYTES,
         )
+        self._silence = SilenceWatch()
 
     def headers(self, route: Route, incoming: CIMultiDictProxy[str]) -> CIMultiDict[str]:
         """The client's headers, with our key in place of its own. Only a path token lets its own login through."""
         auth = self._auth[route.upstream.provider.name]
         dropped = _NOT_FORWARDED if route.path_token and not auth else _NOT_FORWARDED_WITH_OUR_KEY
-        headers = CIMultiDict([(name, value) for name, value in incoming.items() if name.lower() not in dropped])
+        headers = _without(incoming, dropped)
         headers.update(auth)
         return headers
 
-    async def send(self, method: str, route: Route, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
+    def send(
+        self, method: str, route: Route, headers: CIMultiDict[str], body: bytes
+    ) -> Awaitable[aiohttp.ClientResponse]:
         upstream = route.upstream
-        return await self._session.request(
+        request = self._session.request(
             method,
             URL(f"{upstream.base_url}{route.path}{'?' if route.query else ''}{route.query}", encoded=True),
             headers=headers,
@@ -58,23 +62,33 @@ class Forwarder:
             allow_redirects=False,
             proxy=self._proxies[upstream.provider.name],
         )
+        return self._silence.over(request)
 
     async def count(self, route: Route, headers: CIMultiDict[str], path: str, body: bytes) -> tuple[int, bytes]:
         with suppress(*BROKEN):
             async with asyncio.timeout(COUNT_TIMEOUT_S):
-                async with await self.send("POST", route._replace(path=path, query=""), headers, body) as reply:
+                async with await self.send("POST", replace(route, path=path, query=""), headers, body) as reply:
                     return reply.status, await reply.read()
         return NO_COUNT
 
     async def close(self) -> None:
+        self._silence.stop()
         await self._session.close()
 
 
-def reply_headers(reply: aiohttp.ClientResponse, upstream: Upstream) -> list[tuple[str, str]]:
-    headers = [(name, value) for name, value in reply.headers.items() if name.lower() not in _PER_HOP]
+def reply_headers(reply: aiohttp.ClientResponse, upstream: Upstream) -> CIMultiDict[str]:
+    headers = _without(reply.headers, _PER_HOP)
     for key in upstream.secrets:
-        headers = [header for header in headers if key not in header[1]]
+        if key in "".join(headers.values()):
+            headers = CIMultiDict([header for header in headers.items() if key not in header[1]])
     return headers
+
+
+def _without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
+    kept = headers.copy()
+    for name in names.intersection(map(str.lower, kept)):
+        del kept[name]
+    return kept
 
 
 def errors_without_keys(body: bytes, upstream: Upstream) -> bytes:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
+from spendgate.budgets.value import Value
 from spendgate.gateway.upstreams import PROVIDERS, Upstream
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
@@ -11,7 +11,7 @@ KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
 _ADDRESS = re.compile(rf"(?:/t/([^/]+))?(?:/({'|'.join(p.name for p in PROVIDERS)})(?=/))?(.*)", re.DOTALL)
 
 
-class Route(NamedTuple):
+class Route(Value, frozen=True):
     upstream: Upstream
     path: str  # Below the upstream's base URL.
     query: str

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing
 from functools import partial
 
 import aiohttp
@@ -112,7 +113,7 @@ class Gateway:
         try:
             if exchange:
                 body = await self._admit(client, exchange, partial(self._forwarder.count, route, headers))
-            async with await self._forwarder.send(incoming.method, route, headers, body) as reply:
+            with closing(await self._forwarder.send(incoming.method, route, headers, body)) as reply:
                 return await (_relay(client, exchange, reply) if exchange else _pass_on(client, reply))
         except ClientLeft:
             if exchange:
@@ -159,7 +160,7 @@ class Gateway:
 async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientResponse) -> web.StreamResponse:
     reader = exchange.replied(reply.status, reply.headers)
     if not reader.streamed:
-        reader.feed(await reply.read())
+        reader.feed(await reply.content.read())
         body = exchange.finish()
         return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
@@ -180,7 +181,7 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
 
 
 async def _pass_on(client: Downstream, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-    return await _whole(client, reply, await reply.read())
+    return await _whole(client, reply, await reply.content.read())
 
 
 async def _whole(client: Downstream, reply: aiohttp.ClientResponse, body: bytes) -> web.StreamResponse:

@@ -1,6 +1,8 @@
 """The providers behind the gateway, as the usual environment variables name them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
@@ -59,7 +61,8 @@ PROVIDERS = (
 )
 
 
-class Upstream(NamedTuple):
+@dataclass(frozen=True)
+class Upstream:
     provider: Provider
     base_url: str
     keys: Mapping[str, str]  # The user's key variables that are set, with their values. Empty: we hold no key.
@@ -67,7 +70,7 @@ class Upstream(NamedTuple):
     def __repr__(self) -> str:
         return f"<Upstream {self.provider.name}>"
 
-    @property
+    @cached_property
     def secrets(self) -> list[str]:
         """The keys worth looking for in text. Anything shorter is a placeholder, and could be an ordinary word."""
         return [key for key in self.keys.values() if len(key) >= 8]

@@ -1,7 +1,6 @@
 """The gateway for many holders of tokens, who share the providers' keys and must not see each other."""
 
 import asyncio
-import re
 import signal
 import socket
 import time
@@ -13,6 +12,7 @@ from aiohttp import web
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.store import Store, database_at
 from spendgate.budgets.store.tokens import viewing_key
+from spendgate.budgets.value import replace
 from spendgate.calls.gate import Gate
 from spendgate.calls.scope import Scope
 from spendgate.errors import BudgetExceeded, SpendgateError, StoreError
@@ -29,7 +29,7 @@ from spendgate.metering.meter import Meter
 Tell = Callable[[str], None]
 
 # With one key for all, whatever a provider stores for one token could be read or deleted with any other.
-_STORED = re.compile(r"(?!POST /responses/(compact|input_tokens)$)\w+ /responses/")
+_NOT_STORED = (("POST", "/responses/compact"), ("POST", "/responses/input_tokens"))
 # These would let a client bring a login of its own, or choose which of the key's accounts is billed.
 _ACCOUNT_HEADERS = ("cookie", "openai-organization", "openai-project", "x-goog-user-project")
 _ACCOUNT_FIELDS = ("access_token=", "oauth_token=")
@@ -43,12 +43,12 @@ def is_offered(upstream: Upstream) -> bool:
     return bool(upstream.keys) or upstream.base_url != upstream.provider.default_url
 
 
-class _Everyone(Scope):
-    """Above every token's scope. It limits nothing, and hears of every call."""
+class _TokenScope(Scope):
+    """What the tokens of one named budget spend under. It has no limits of its own."""
 
-    def __init__(self, gate: Gate, tell: Tell) -> None:
-        super().__init__(gate, "serve")
-        self.metrics = Metrics(lambda: len(self.holds), lambda: len(gate.queue))
+    def __init__(self, gate: Gate, budget: str, metrics: Metrics, tell: Tell) -> None:
+        super().__init__(gate, budget, shared=[budget])
+        self.metrics = metrics
         self._tell = tell
 
     def record(self, entry: Entry) -> None:
@@ -69,10 +69,11 @@ class Service(Gateway):
         lookups.read("SELECT 1")  # A store that cannot be used is reported before any client comes.
         self._tell = tell
         self._told_at = -_REPEAT_S
-        self._everyone = _Everyone(Gate(self._store), tell)
+        self._gate = gate = Gate(self._store)
+        self._metrics = Metrics(lambda: gate.in_flight, lambda: len(gate.queue))
         self._scopes: dict[str, Scope] = {}
-        self._access = Access(lookups, lambda: len(self._everyone.holds))
-        self._pages = Pages(self._store, archive, self._access, self._everyone.metrics)
+        self._access = Access(lookups, lambda: gate.in_flight)
+        self._pages = Pages(self._store, archive, self._access, self._metrics)
 
     async def run(self, listener: socket.socket, grace_s: float, greeting: str) -> None:
         """Until SIGTERM or SIGINT. Calls in flight then get the grace to settle, unless a second signal comes."""
@@ -83,7 +84,7 @@ class Service(Gateway):
         await self.start(listener)
         self._tell(greeting)
         await ending.wait()
-        if holds := len(self._everyone.holds):
+        if holds := self._gate.in_flight:
             self._tell(f"stopping; calls in flight ({holds}) have {grace_s:g} s to settle, or are charged in full")
         await self.stop(grace_s)
         await self._last_flush()
@@ -104,7 +105,7 @@ class Service(Gateway):
                 request = request.clone(headers=kept)
             except UnicodeError:
                 return web.json_response({"error": {"message": "a header is not UTF-8; leave it out"}}, status=400)
-        started, metrics = time.monotonic(), self._everyone.metrics
+        started, metrics = time.monotonic(), self._metrics
         answer = await super().handle(request)
         metrics.requests(answer.status).inc()
         metrics.seconds.observe(time.monotonic() - started)
@@ -122,7 +123,7 @@ class Service(Gateway):
         if name is None:
             return None
         if name not in self._scopes:
-            self._scopes[name] = Scope(self._everyone.gate, name, parent=self._everyone, shared=[name])
+            self._scopes[name] = _TokenScope(self._gate, name, self._metrics, self._tell)
         return self._scopes[name]
 
     async def _serve(self, client: Downstream, scope: Scope) -> web.StreamResponse:
@@ -131,11 +132,11 @@ class Service(Gateway):
             provider = route.upstream.provider
             variable = next(iter(provider.key_variables))
             return await client.fail(403, f"this gateway has no {provider.name} key; its operator can set {variable}")
-        if _STORED.match(f"{client.request.method} {route.path}"):
+        if route.path.startswith("/responses/") and (client.request.method, route.path) not in _NOT_STORED:
             return await client.fail(403, "a token cannot read or change stored responses, as all tokens share one key")
         if "_token=" in route.query:
             fields = [field for field in route.query.split("&") if not field.startswith(_ACCOUNT_FIELDS)]
-            client.route = route._replace(query="&".join(fields))
+            client.route = replace(route, query="&".join(fields))
         try:
             return await super()._serve(client, scope)
         except StoreError as error:

@@ -1,0 +1,71 @@
+"""An upstream that stops answering is given up on, and its call is charged in full."""
+
+import asyncio
+import socket
+
+import httpx2
+import pytest
+
+from spendgate.budgets.limits import Limits
+from spendgate.calls.run import open_run
+from spendgate.gateway import silence
+from spendgate.gateway.server import Gateway
+from spendgate.gateway.upstreams import read_upstreams
+from spendgate.metering.meter import Meter
+from spendgate.testing import Reply
+
+CHAT = {"model": "gpt-4o", "max_tokens": 100, "messages": [{"role": "user", "content": "Hello"}]}
+
+
+@pytest.fixture
+def run():
+    return open_run(Limits.parse(max_usd=1))
+
+
+@pytest.fixture
+async def call(provider, run, monkeypatch):
+    async def authorize(_):
+        return run
+
+    monkeypatch.setattr(silence, "SILENCE_S", 0.6)
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/t/token/v1/chat/completions"
+    gateway = Gateway(read_upstreams(provider.env), Meter(), authorize)
+    await gateway.start(listener)
+    async with httpx2.AsyncClient(timeout=30) as client:
+        yield lambda **fields: client.post(url, json=CHAT | fields)
+    await gateway.stop(0)
+
+
+@pytest.mark.parametrize("reply", [Reply(delay_s=60), Reply(stall_after=0)], ids=["before its headers", "in its body"])
+async def test_a_silent_upstream_is_answered_for_and_charged_in_full(provider, run, call, reply):
+    provider.queue(reply)
+    response = await call()
+    assert (response.status_code, run.assumed, run.held.nano_usd) == (502, 1, 0)
+    assert "broke off (TimeoutError)" in response.text
+    assert run.spent.nano_usd >= provider.bill * 10**9 > 0
+    assert (await call()).status_code == 200
+
+
+async def test_a_stream_that_falls_silent_is_torn_and_charged_in_full(provider, run, call):
+    provider.queue(Reply(tokens=50, chunk_tokens=1, stall_after=5))
+    with pytest.raises(httpx2.RemoteProtocolError):
+        await call(stream=True)
+    assert run.assumed == 1
+    assert run.spent.nano_usd >= provider.bill * 10**9 > 0
+
+
+async def test_a_stream_may_last_longer_than_the_silence_while_it_keeps_coming(provider, run, call):
+    provider.queue(Reply(tokens=50, chunk_tokens=1, chunk_delay_s=0.03))
+    assert (await call(stream=True)).text.endswith("data: [DONE]\n\n")
+    assert (run.assumed, run.spent.nano_usd) == (0, provider.bill * 10**9)
+
+
+async def test_a_cancelled_wait_is_not_taken_for_silence():
+    watch = silence.SilenceWatch()
+    waiting = asyncio.create_task(watch.over(asyncio.Future()))
+    await asyncio.sleep(0)
+    waiting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await waiting
+    watch.stop()
