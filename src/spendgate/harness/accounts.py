@@ -109,7 +109,7 @@ def shortfall(scope: Scope, demand: Demand) -> BudgetExceeded | None:
     """Ask the admission rule, holding nothing, whether the budgets in this process have room for `demand`."""
     with scope.gate.lock:
         verdict = decide(scope.chain, demand)
-    return refusals.exhausted(verdict, scope.step) if isinstance(verdict, Refused) else None
+        return refusals.exhausted(verdict, scope.step) if isinstance(verdict, Refused) else None
 
 
 def lowering_cause(hold: Hold, demand: Demand) -> BudgetExceeded:
@@ -117,8 +117,8 @@ def lowering_cause(hold: Hold, demand: Demand) -> BudgetExceeded:
     one_more = Demand(0, 0, demand.output_rate, 1, demand.outputs, model_calls=0)
     with hold.scope.gate.lock:
         verdict = decide(hold.scope.chain, one_more, may_wait=False, alone=True)
-    if isinstance(verdict, Refused):
-        return refusals.exhausted(verdict, hold.worst.step)
+        if isinstance(verdict, Refused):
+            return refusals.exhausted(verdict, hold.worst.step)
     return cut_short(hold.caps_dollars, hold.worst.step, hold.limit)
 
 

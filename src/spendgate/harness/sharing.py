@@ -16,6 +16,7 @@ from spendgate.budgets.store import admin
 from spendgate.budgets.store.balances import Settings
 from spendgate.budgets.store.store import open_store
 from spendgate.budgets.store.transaction import Posting, Transaction
+from spendgate.budgets.value import replace
 from spendgate.calls.gate import Gate
 from spendgate.calls.run import Run
 from spendgate.calls.scope import Scope
@@ -139,9 +140,9 @@ def _move(block: Scope) -> tuple[Settings, list[Posting]]:
     budgets, postings = ((name, FOREVER.start),), []
     for hold in block.holds:
         call_id = hold.posting.call_id or os.urandom(18).hex()  # A call that was held without a store has none.
-        hold.posting = hold.posting._replace(call_id=call_id, budgets=hold.posting.budgets + budgets)
+        hold.posting = replace(hold.posting, call_id=call_id, budgets=hold.posting.budgets + budgets)
         hold.holds_tool_calls |= block.caps[3] is not None
-        postings.append(Posting(call_id, hold.worst, (), budgets))
+        postings.append(Posting(call_id, hold.worst, hold.amount, (), budgets))
     a, b, c, d = (None if cap is None else max(0, cap - n) for cap, n in zip(block.caps, block.spent, strict=True))
     return Settings((a, b, c, d)), postings
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from functools import cache
 from typing import Self
 
+from spendgate.budgets.admission import Balance
 from spendgate.budgets.limits import Amount, Limits
 from spendgate.budgets.money import nano_up, parse_usd, to_usd
 from spendgate.calls.admit import charge_tools
@@ -82,10 +83,10 @@ class budget:  # Named like `open` or `contextlib.suppress`, for how it reads in
     def remaining(self) -> Decimal | None:
         """Dollars neither spent nor held, under the tightest cap of this budget and all above it; None without one."""
         run = self._run
-        left = [nano for scope in run.chain if (nano := scope.left[0]) is not None]
+        balances: list[Balance] = list(run.chain)
         for name in run.shared:
-            balances = (shared.balance for shared in run.gate.look_up(name))
-            left += [max(0, b.caps[0] - b.spent[0] - b.held[0]) for b in balances if b.caps[0] is not None]
+            balances += [shared.balance for shared in run.gate.look_up(name)]
+        left = [nano for balance in balances if (nano := balance.left[0]) is not None]
         return to_usd(min(left)) if left else None
 
     @property
