@@ -43,7 +43,7 @@ class Connection:
 
     def begin(self, wait):
         world = self._world
-        if not wait and world.chance(0.05):
+        if not wait and (world.store_taken or world.chance(0.05)):
             world.note(self._process.name, "store busy")
             raise Busy
         self._fails_at = world.choice(STEPS) if world.chance(self.failure_rate) else None
@@ -79,7 +79,7 @@ class Connection:
 
     def _step(self, step):
         world = self._world
-        if self.remote and world.in_worker and not self.dead:
+        if (self.remote or step == "commit") and world.in_worker and not self.dead:
             world.stall_worker()
         if self._fails_at == step and not self.dead:
             world.note(self._process.name, f"store fails at {step}")

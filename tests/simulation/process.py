@@ -124,15 +124,15 @@ class Process:
         self._close()
 
     def _watch_rounds(self, gate):
-        process = gate.process
+        steps = gate._steps
 
-        def watched(**options):
-            process(**options)
+        def watched(wait):
+            yield from steps(wait)
             self.last_round = self.world.now
             for call in self.waiters:
                 call.round_ended()
 
-        gate.process = watched
+        gate._steps = watched
 
     async def _agent(self):
         world = self.world

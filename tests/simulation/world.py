@@ -5,7 +5,9 @@ import os
 import random
 import time
 from collections import Counter, deque
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from spendgate.calls import admit
@@ -55,7 +57,6 @@ class World(random.Random):
         self.in_worker = False
         self._workers = deque()
         self._worker_done = asyncio.Event()
-        self._tasks = []
         self._failure = None
         self.loop.set_exception_handler(lambda _, context: self._fail(context.get("exception")))
 
@@ -84,22 +85,31 @@ class World(random.Random):
     def spawn(self, coroutine):
         task = self.loop.create_task(coroutine)
         task.add_done_callback(lambda _: task.cancelled() or self._fail(task.exception()))
-        self._tasks.append(task)
         return task
 
-    def submit(self, function, *args):
-        """Stands in for the gate's thread pool."""
-        self._workers.append((function, args))
-        if not self.in_worker:
-            self.loop.stop()
+    def threads(self, job, pid):
+        """Stands in for the gate's thread pools. A commit goes first, since its transaction is already open."""
+
+        def submit(function, *args):
+            outcome = Future()
+            (self._workers.appendleft if job == "commit" else self._workers.append)((outcome, function, args))
+            if not self.in_worker:
+                self.loop.stop()
+            return outcome
+
+        return SimpleNamespace(submit=submit)
+
+    @property
+    def store_taken(self):
+        return self.in_worker or bool(self._workers)
 
     def stall_worker(self):
-        """A worker waits on the network, halfway through what it is doing, while every task goes on."""
+        """A worker waits on the network or the disk, halfway through what it is doing, while every task goes on."""
         self._run_for(self.choice((0, 0.001, 0.002, 0.01)))
 
     async def store_free(self):
         """Comes before a step that blocks on the store, where a real thread would wait for the worker's locks."""
-        while self.in_worker:
+        while self.store_taken:
             self._worker_done.clear()
             await self._worker_done.wait()
 
@@ -116,7 +126,7 @@ class World(random.Random):
             raise self._failure
 
     def shut_down(self):
-        while pending := [task for task in self._tasks if not task.done()]:
+        while pending := asyncio.all_tasks(self.loop):
             for task in pending:
                 task.cancel()
             self._run_for(0)
@@ -129,17 +139,17 @@ class World(random.Random):
             for owner, name, stand_in in (
                 (time, "time", self.wall_time),
                 (time, "monotonic", self.loop.time),
-                (admit, "_WORKERS", self),
+                (admit, "_threads", self.threads),
                 (Scribe, "start", lambda *_: None),
                 (os, "fsync", lambda _: None),
             ):
                 stack.enter_context(patch.object(owner, name, stand_in))
             yield
 
-    def _work(self, function, args):
+    def _work(self, outcome, function, args):
         self.in_worker = True
         try:
-            function(*args)
+            outcome.set_result(function(*args))
         finally:
             self.in_worker = False
         self._worker_done.set()

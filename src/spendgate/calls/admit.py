@@ -1,13 +1,15 @@
 """Getting a hold, from a thread or from a task: tighten the bound if need be, wait for a turn, or be refused."""
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.records import Entry, Line, Outcome
@@ -15,14 +17,13 @@ from spendgate.budgets.store.database import Busy
 from spendgate.calls.gate import Gate, Ticket
 from spendgate.calls.hold import Hold
 from spendgate.calls.scope import Scope
+from spendgate.calls.together import together
 from spendgate.errors import BudgetExceeded, DeadlineExceeded
 
 if TYPE_CHECKING:
     from spendgate.metering.interface import Quote
 
 POLL_S = 0.05  # Another process's settlement wakes nobody here, so the first in line asks the store this often.
-
-_WORKERS = ThreadPoolExecutor(thread_name_prefix="spendgate-gate")
 
 # A task inherits these from the one that started it, which may be waiting for it with a stream still open.
 _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", default=())
@@ -55,10 +56,8 @@ async def take_turn(ticket: Ticket, waiting: Callable[[], Awaitable[None]] | Non
     gate = ticket.scope.gate
     gate.enqueue(ticket)
     try:
-        if gate.store and gate.in_flight:
-            await asyncio.sleep(0)  # Under load, calls that arrived together share one sync.
-        if ticket.queued:
-            _process_here(gate)
+        if shared_round := _process(gate):
+            await shared_round
         if ticket.queued:
             await _wait(ticket, waiting)
     except BaseException:
@@ -109,15 +108,10 @@ def charge_tools(scope: Scope, count: int = 1, *, label: str = "", nano_usd: int
 
 async def _wait(ticket: Ticket, waiting: Callable[[], Awaitable[None]] | None) -> None:
     gate, loop, woken = ticket.scope.gate, asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(woken.set)
-
-    ticket.wake = wake
+    ticket.wake = _setter(woken)
     for patience_s in _watch(ticket):
-        if gate.stale:
-            _process_here(gate)
+        if gate.stale and (shared_round := _process(gate)):
+            await shared_round
         if ticket.queued:
             timer = loop.call_later(patience_s, woken.set)
             await woken.wait()
@@ -140,26 +134,44 @@ def _watch(ticket: Ticket) -> Iterator[float]:
         yield patience_s if time_left is None else max(0.001, min(patience_s, time_left))
 
 
-def _process_here(gate: Gate) -> None:
-    """Run a round on the event loop if the store is local and free, which spares a thread hop; else in a thread."""
-    if gate.has_worker:
-        return
+def _process(gate: Gate) -> "asyncio.Future[None] | None":
+    """Have a round run. A call that is alone runs it on the spot if it can, which spares it two thread hops."""
+    if not (gate.store and gate.in_flight):
+        with suppress(Busy):
+            gate.process(wait=False)
+            return None
+    return together(_shared_round, gate)
+
+
+async def _shared_round(gate: Gate) -> None:
+    """The loop decides if the store is local and free, but never waits for the disk, the network or a lock."""
+    rest: Future[Any] | None
     try:
-        gate.process(wait=False)
+        rest = gate.process(wait=False, commit_in=_threads("commit", os.getpid()))
     except Busy:
-        with gate.lock:
-            if not gate.has_worker:
-                gate.has_worker = True
-                _WORKERS.submit(_work, gate)
+        rest = _threads("gate", os.getpid()).submit(gate.process)
+    if rest:
+        done = asyncio.Event()  # Not `wrap_future`: a commit must never be cancelled with the task that awaits it.
+        rest.add_done_callback(_setter(done))
+        await done.wait()
+        rest.result()
 
 
-def _work(gate: Gate) -> None:
-    while True:
-        gate.process()
-        with gate.lock:
-            if not (gate.stale and gate.queue):
-                gate.has_worker = False
-                return
+def _setter(event: asyncio.Event) -> Callable[..., None]:
+    """Sets the event from any thread."""
+    loop = asyncio.get_running_loop()
+
+    def wake(*_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(event.set)
+
+    return wake
+
+
+@cache
+def _threads(job: str, pid: int) -> Executor:
+    """A commit must not queue behind rounds that wait for its locks. A forked child has none of these threads."""
+    return ThreadPoolExecutor(thread_name_prefix=f"spendgate-{job}")
 
 
 def _result(ticket: Ticket) -> Hold | None:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,8 @@ from spendgate.calls.standing import Standings, lineage
 from spendgate.errors import UsageError
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
     from spendgate.metering.interface import Quote
 
 _arrivals = itertools.count()
@@ -62,7 +64,6 @@ class Gate:
         self.queue: list[Ticket] = []
         self.in_flight = 0  # Holds that have not settled.
         self.stale = False  # Something has arrived or settled since the last round began.
-        self.has_worker = False  # A thread is running rounds on behalf of an event loop.
         self._turn = threading.Lock()
         self._pid = os.getpid()
 
@@ -87,8 +88,23 @@ class Gate:
             elif isinstance(ticket.answer, Hold):
                 ticket.answer.settle(UNSENT)
 
-    def process(self, *, wait: bool = True) -> None:
-        """Answer every ticket that can be answered now. Without `wait`, raises `Busy` rather than block."""
+    def process(self, *, wait: bool = True, commit_in: "Executor | None" = None) -> "Future[None] | None":
+        """Answer every ticket that can be answered now. Without `wait`, raises `Busy` rather than block.
+
+        With `commit_in`, a commit and the answers that wait for it are left to those threads.
+        """
+        steps = self._steps(wait)
+        try:
+            for _ in steps:
+                if commit_in:
+                    return commit_in.submit(next, steps, None)
+        except BaseException:
+            steps.close()
+            raise
+        return None
+
+    def _steps(self, wait: bool) -> Generator[None, None, None]:
+        """One round, which pauses once before it commits."""
         if not self._turn.acquire(wait):
             raise Busy
         answers: dict[Ticket, Answer] = {}
@@ -100,6 +116,7 @@ class Gate:
                     shared = transaction.lineages({name for ticket in tickets for name in ticket.scope.shared})
                     self._round(tickets, shared, transaction.now, answers)
                     self.store.hold(transaction, [hold.posting for hold in answers.values() if isinstance(hold, Hold)])
+                    yield
             else:
                 self._round(tickets, {}, time.time(), answers)
         except Busy:

@@ -72,7 +72,7 @@ class Service(Gateway):
         self._gate = gate = Gate(self._store)
         self._metrics = Metrics(lambda: gate.in_flight, lambda: len(gate.queue))
         self._scopes: dict[str, Scope] = {}
-        self._access = Access(lookups, lambda: gate.in_flight)
+        self._access = Access(lookups)
         self._pages = Pages(self._store, archive, self._access, self._metrics)
 
     async def run(self, listener: socket.socket, grace_s: float, greeting: str) -> None:

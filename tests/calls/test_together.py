@@ -1,0 +1,138 @@
+"""Tasks that share a step, and calls that share a commit."""
+
+import asyncio
+import multiprocessing
+import threading
+import time
+
+import pytest
+
+from spendgate.budgets.limits import Limits
+from spendgate.budgets.store.sqlite import Sqlite
+from spendgate.budgets.store.store import Store
+from spendgate.calls.admit import admit
+from spendgate.calls.run import open_run
+from spendgate.calls.together import together
+from tests.calls.test_gate import CENT, Flat, cost, elsewhere
+
+
+async def next_number(numbers):
+    numbers.append(number := len(numbers))
+    await asyncio.sleep(0.02)
+    return number
+
+
+class Numbers(list):
+    __hash__ = object.__hash__
+
+
+async def test_nobody_shares_a_run_that_began_before_they_asked():
+    numbers = Numbers()
+    first = [together(next_number, numbers) for _ in range(3)]
+    while not numbers:
+        await asyncio.sleep(0)
+    assert await asyncio.gather(*first, together(next_number, numbers)) == [0, 0, 0, 1]
+
+
+async def test_one_who_leaves_does_not_take_the_others_along():
+    numbers = Numbers()
+    leaver, stayer = together(next_number, numbers), together(next_number, numbers)
+    leaver.cancel()
+    assert await stayer == 0
+
+
+async def test_a_failure_reaches_all_who_shared_it_and_nobody_else():
+    async def divide(by):
+        return 1 / next(by)
+
+    divisors = iter([0, 2])
+    failures = await asyncio.gather(together(divide, divisors), together(divide, divisors), return_exceptions=True)
+    assert [type(failure) for failure in failures] == [ZeroDivisionError] * 2
+    assert await together(divide, divisors) == 0.5
+
+
+async def test_a_loop_that_is_never_idle_still_serves_a_lone_task():
+    outcome = together(next_number, Numbers())
+    while not outcome.done():
+        time.sleep(0.001)
+        await asyncio.sleep(0)
+    assert outcome.result() == 0
+
+
+class SlowDisk(Sqlite):
+    def __init__(self, path):
+        super().__init__(str(path))
+        self.syncing, self.synced = threading.Event(), threading.Event()
+        self.synced.set()
+
+    def commit(self):
+        self.syncing.set()
+        assert self.synced.wait(30)
+        super().commit()
+
+    def stall(self):
+        self.syncing.clear()
+        self.synced.clear()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return SlowDisk(tmp_path / "store.db")
+
+
+def journalled(store, key="key"):
+    return open_run(Limits.parse(max_usd=1), key=key, store=store)
+
+
+async def test_the_loop_goes_on_during_a_commit_but_its_calls_do_not(disk):
+    run = journalled(Store(disk, background=False))
+    await admit(run, Flat(1))
+    disk.stall()
+    calls = [await elsewhere(run, 1) for _ in range(3)]
+    assert disk.syncing.is_set()
+    assert not any(call.done() for call in calls)
+    disk.synced.set()
+    await asyncio.gather(*calls)
+    assert len(disk.execute("SELECT * FROM journal")) == 4
+
+
+def test_a_loop_that_ends_during_a_commit_leaves_no_hold_and_no_lock(disk, caplog):
+    run = journalled(Store(disk, background=False))
+
+    async def main():
+        first = await admit(run, Flat(1))
+        disk.stall()
+        await elsewhere(run, 50)
+        return first
+
+    asyncio.run(main()).settle(cost(1))
+    disk.synced.set()
+    run.close(keep=True)
+    run.gate.process()
+    assert (run.held.nano_usd, journalled(run.gate.store).spent.nano_usd, caplog.text) == (0, CENT, "")
+
+
+async def test_many_runs_on_one_store_do_not_starve_each_others_commits(disk):
+    store = Store(disk, background=False)
+    runs = [journalled(store, f"key {number}") for number in range(50)]
+    for _ in range(3):
+        await asyncio.wait_for(asyncio.gather(*(admit(run, Flat(1)) for run in runs)), 30)
+    assert len(disk.execute("SELECT * FROM journal")) == 150
+
+
+def hold_two(path):
+    async def main():
+        run = journalled(path)
+        await admit(run, Flat(1))
+        await asyncio.wait_for(admit(run, Flat(1)), 10)
+
+    asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_child_commits_with_threads_of_its_own(tmp_path):
+    hold_two(tmp_path / "parent.db")
+    child = multiprocessing.get_context("fork").Process(target=hold_two, args=[tmp_path / "child.db"])
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
