@@ -1,13 +1,15 @@
 """`spendgate budget` and `spendgate token`, and runs under a named budget."""
 
 import json
+import os
+import subprocess
 import sys
 from decimal import Decimal
 
 import pytest
 
 from spendgate.budgets.store.store import open_store
-from tests.shared.helpers import AGENT, Clock, connect, hold, set_budget, settle, spend, spent_and_held
+from tests.shared.helpers import AGENT, SPENDGATE, Clock, connect, hold, set_budget, settle, spend, spent_and_held
 
 
 def shown(cli, name):
@@ -204,3 +206,13 @@ def test_a_time_zone_that_only_another_machine_knows_is_explained(cli, command):
     result = cli("budget", *command.split())
     assert (result.code, "'Asia/Newtown'" in result.err, "upgrade tzdata" in result.err) == (2, True, True)
     assert cli("budget", "set", "team", "--timezone", "UTC").code == 0
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_an_export_to_a_full_disk_is_a_clear_error(sqlite_url):
+    set_budget(sqlite_url, "team", "1")
+    with open("/dev/full", "w") as full:
+        command = [*SPENDGATE, "budget", "export", "team", "--store", sqlite_url]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "No space left" in result.stderr

@@ -39,9 +39,12 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
-        return 141
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit could fail again.
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"spendgate: a read or write failed ({error}); check the disk, and where output goes", file=sys.stderr)
+        return 2
     return code
 
 
