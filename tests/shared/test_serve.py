@@ -3,9 +3,11 @@
 import json
 import signal
 import socket
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from decimal import Decimal
 
@@ -214,3 +216,19 @@ def test_a_port_that_is_taken_is_explained(spendgate, provider):
     result = spendgate("serve", "--port", provider.url.rpartition(":")[2], env=provider.env)
     assert result.returncode == 2
     assert "Address already in use" in result.stderr
+
+
+def test_a_store_that_cannot_be_opened_is_all_that_is_said(spendgate, provider, tmp_path):
+    (tmp_path / "store.db").write_text("not a database, though long enough to be taken for one")
+    result = spendgate("serve", "--port", "0", "--store", str(tmp_path / "store.db"), env=provider.env)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "cannot use the store" in result.stderr
+
+
+def test_the_live_report_keeps_reloading_while_the_store_is_down(serve, sqlite_url, token):
+    server = serve(sqlite_url)
+    assert server.get("/report", token).status_code == 200
+    with closing(sqlite3.connect(sqlite_url, timeout=30)) as database:
+        database.execute("ALTER TABLE tokens RENAME TO elsewhere")
+    answer = server.get("/report", token)
+    assert (answer.status_code, answer.headers["refresh"]) == (503, "5")

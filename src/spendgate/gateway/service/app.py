@@ -22,7 +22,7 @@ from spendgate.gateway.routes import Route
 from spendgate.gateway.server import Gateway
 from spendgate.gateway.service.access import Access
 from spendgate.gateway.service.metrics import Metrics
-from spendgate.gateway.service.pages import Pages
+from spendgate.gateway.service.pages import REFRESH_S, Pages
 from spendgate.gateway.upstreams import Upstream
 from spendgate.metering.meter import Meter
 
@@ -41,6 +41,11 @@ _LAST_FLUSH_S = 5.0
 def is_offered(upstream: Upstream) -> bool:
     """Whether the operator set this provider up: with a key, or with the address of a server that needs none."""
     return bool(upstream.keys) or upstream.base_url != upstream.provider.default_url
+
+
+def _unavailable(error: object) -> web.Response:
+    """A browser that shows the live report must keep reloading it."""
+    return web.json_response({"error": error}, status=503, headers={"refresh": str(REFRESH_S)})
 
 
 class _TokenScope(Scope):
@@ -64,9 +69,9 @@ class _TokenScope(Scope):
 
 class Service(Gateway):
     def __init__(self, store_url: str, upstreams: Mapping[str, Upstream], meter: Meter, tell: Tell) -> None:
-        super().__init__(upstreams, meter, self._scope_of)
         self._store, lookups, archive = (Store(database_at(store_url)) for _ in range(3))
         lookups.read("SELECT 1")  # A store that cannot be used is reported before any client comes.
+        super().__init__(upstreams, meter, self._scope_of)
         self._tell = tell
         self._told_at = -_REPEAT_S
         self._gate = gate = Gate(self._store)
@@ -91,14 +96,14 @@ class Service(Gateway):
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._stopping:
-            response = web.json_response({"error": {"message": "the gateway is shutting down; try again"}}, status=503)
+            response = _unavailable({"message": "the gateway is shutting down; try again"})
             response.force_close()
             return response
         if request.path in self._pages:
             try:
                 return await self._pages.handle(request)
             except StoreError as error:
-                return web.json_response({"error": self._hidden(error).message}, status=503)
+                return _unavailable(self._hidden(error).message)
         if any(map(request.headers.__contains__, _ACCOUNT_HEADERS)):
             kept = [(name, value) for name, value in request.headers.items() if name.lower() not in _ACCOUNT_HEADERS]
             try:

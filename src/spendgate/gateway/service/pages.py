@@ -21,7 +21,7 @@ from spendgate.gateway.service.metrics import Metrics
 from spendgate.gateway.service.reports import balance_data, live_page
 
 _COOKIE = "spendgate_view"
-_REFRESH_S = 5
+REFRESH_S = 5
 _REST_FACTOR = 20  # A page is shown again until this many times its cost has passed, so it cannot crowd out calls.
 _LONGEST_FORM_BYTES = 1024
 _PRIVATE = {
@@ -129,7 +129,7 @@ class Pages:
             started_s = time.thread_time()
             try:
                 self._store.flush()
-                return live_page(read_history(self._archive, name), _REFRESH_S)
+                return live_page(read_history(self._archive, name), REFRESH_S)
             finally:
                 rendering.good_until = time.monotonic() + _REST_FACTOR * (time.thread_time() - started_s)
 
