@@ -112,6 +112,7 @@ def test_what_cannot_be_metered_never_reaches_the_provider(start, provider):
         (400, run.post(content=b'{"model": ')),
         (400, run.post(content=b"not gzip", headers={"content-encoding": "gzip"})),
         (413, run.post(content=big)),
+        (413, run.post(json={**CHAT, "padding": [0] * 4_000_001})),
         (413, run.post(content=gzip.compress(big, 1), headers={"content-encoding": "gzip"})),
         (426, run.post("/responses", headers={"upgrade": "websocket", "connection": "upgrade"})),
         (403, run.post(json={**CHAT, "model": "private-model"})),

@@ -19,10 +19,6 @@ class ClientLeft(Exception):
     pass
 
 
-class TooLarge(BadRequest):
-    pass
-
-
 class Downstream:
     def __init__(self, request: web.BaseRequest, route: Route) -> None:
         self.request = request
@@ -58,7 +54,8 @@ class Downstream:
             except ConnectionError:
                 raise ClientLeft from None
         if size > MAX_BODY_BYTES:
-            raise TooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MB once decompressed; send less at a time")
+            message = f"the body is larger than {MAX_BODY_BYTES >> 20} MB once decompressed; send less at a time"
+            raise BadRequest(message, {"status": 413})
         return b"".join(body)
 
     async def keep_waiting(self) -> None:

@@ -13,7 +13,7 @@ from aiohttp import web
 from spendgate.calls.exchange import Count, Exchange, open_exchange
 from spendgate.calls.scope import Scope
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError
-from spendgate.gateway.downstream import ClientLeft, Downstream, TooLarge
+from spendgate.gateway.downstream import ClientLeft, Downstream
 from spendgate.gateway.forwarder import (
     BROKEN,
     MAX_HEADER_BYTES,
@@ -83,10 +83,8 @@ class Gateway:
             return await self._serve(client, scope)
         except UnknownToken:
             return await client.fail(401, UNKNOWN_TOKEN)
-        except (BudgetExceeded, DeadlineExceeded) as error:
+        except (BadRequest, BudgetExceeded, DeadlineExceeded) as error:
             return await client.refuse(error)
-        except BadRequest as error:
-            return await client.fail(413 if isinstance(error, TooLarge) else 400, error.message)
         except SpendgateError as error:
             return await client.fail(503, f"the call was not sent: {error.message}")
         except ClientLeft:
