@@ -230,7 +230,7 @@ def test_removing_a_budget_orphans_nothing_and_forgets_nothing(store):
         admin.remove_budget(transaction, "team")
     with store.transaction() as transaction:
         assert admin.remove_budget(transaction, "job") == 1
-    with pytest.raises(StoreError, match="no budget named 'job'"):
+    with pytest.raises(BudgetExceeded, match="'job' has been removed"):
         hold(store, "job", "0.01")
 
     settle(in_flight, "1.50")
@@ -256,7 +256,7 @@ def test_text_stays_text(store):
     set_budget(store, "équipe/a", "1")
     settle(hold(store, "équipe/a", "0.10", label), "0.10")
     assert [entry.label for entry in read_history(store, "équipe/a").entries(with_in_flight=True)] == [label]
-    with pytest.raises(StoreError, match="no budget named"):
+    with pytest.raises(BudgetExceeded, match="has been removed"):
         hold(store, label + "\udcff", "0.10")
 
 

@@ -18,7 +18,7 @@ from spendgate.calls.gate import Gate, Ticket
 from spendgate.calls.hold import Hold
 from spendgate.calls.scope import Scope
 from spendgate.calls.together import together
-from spendgate.errors import BudgetExceeded, DeadlineExceeded
+from spendgate.errors import SpendgateError
 
 if TYPE_CHECKING:
     from spendgate.metering.interface import Quote
@@ -180,7 +180,7 @@ def _result(ticket: Ticket) -> Hold | None:
         _own_holds.set((answer, *_open_holds()) if _own_holds.get() else (answer,))
         return answer
     if isinstance(answer, Exception):
-        if isinstance(answer, BudgetExceeded | DeadlineExceeded):
+        if isinstance(answer, SpendgateError):
             ticket.scope.report(answer)
         raise answer
     return None

@@ -29,6 +29,13 @@ def exhausted(refused: Refused, step: int) -> BudgetExceeded:
     return BudgetExceeded(message, details)
 
 
+def removed(budget: str, step: int) -> BudgetExceeded:
+    return BudgetExceeded(
+        f"refused at step {step}: the budget {budget!r} has been removed; `spendgate budget set` restores it",
+        {"budget": budget, "limit": "removed", "step": step},
+    )
+
+
 def against_policy(budget: str, objection: str, step: int) -> BudgetExceeded:
     return BudgetExceeded(
         f"budget exhausted at step {step}: the ledger of {budget!r} does not allow this call's worst case: {objection}",

@@ -39,6 +39,8 @@ class Run(Scope):
     unpriced = 0
     refusals = 0
     last_refusal: SpendgateError | None = None
+    failures = 0
+    last_failure: SpendgateError | None = None
     breach: BudgetExceeded | None = None
 
     _steps = 0
@@ -66,6 +68,10 @@ class Run(Scope):
         self.last_refusal = error
         if self.on_refusal:
             self.on_refusal()
+
+    def failed(self, error: SpendgateError) -> None:
+        self.failures += 1
+        self.last_failure = error
 
     def breached(self, error: BudgetExceeded) -> None:
         self.stopped = self.breach = error

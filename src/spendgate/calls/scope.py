@@ -89,13 +89,16 @@ class Scope(Balance):
         """Tell this scope and its ancestors that a call was turned away."""
         with self.gate.lock:
             for scope in self.chain:
-                scope.refused(error)
+                (scope.refused if isinstance(error, BudgetExceeded | DeadlineExceeded) else scope.failed)(error)
 
     def record(self, entry: Entry) -> None:
         """Told of each entry once it counts in `spent`, under the gate's lock."""
 
     def refused(self, error: SpendgateError) -> None:
-        """Told of each call that was turned away, under the gate's lock."""
+        """Told of each call that a limit turned away, under the gate's lock."""
+
+    def failed(self, error: SpendgateError) -> None:
+        """Told of each call that was turned away by a fault, such as a store that is down."""
 
     def breached(self, error: BudgetExceeded) -> None:
         """Told that a provider billed past a hold."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from spendgate.budgets.admission import Balance
 from spendgate.budgets.store.transaction import Shared
+from spendgate.calls import refusals
 from spendgate.calls.scope import Policy, Scope
 from spendgate.errors import StoreError
 
@@ -20,6 +21,9 @@ class Standing:
         self.periods: tuple[tuple[str, int], ...] = ()
         self.holds_tool_calls = False  # A cap on tool calls outlives this process, so each needs a durable hold.
         self._counter: Balance = scope
+        for name in scope.shared:
+            if name not in shared:
+                raise refusals.removed(name, scope.step)
         if scope.shared:
             self._add_named(scope, lineage(shared, scope.shared))
         for each in self.chain:

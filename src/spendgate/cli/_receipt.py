@@ -9,6 +9,7 @@ from spendgate.budgets.money import dollars
 from spendgate.calls.run import Run
 from spendgate.errors import SpendgateError
 from spendgate.gateway.supervisor import RETRYING_S, Ending
+from spendgate.vmark.findings import printable
 
 
 def receipt(run: Run, ending: Ending, asked: Limits, failure: SpendgateError | None) -> str:
@@ -23,14 +24,16 @@ def receipt(run: Run, ending: Ending, asked: Limits, failure: SpendgateError | N
         rows += [("seal", run.scribe.ledger.digest), ("verify", f"spendgate check {path}")]
         if advice := _how_to_go_on(run, ending, path):
             rows.append(("go on", advice))
-    return "\n".join([_headline(run, ending), *(f"  {name:8}{_printable(text)}" for name, text in rows)])
+    return "\n".join([_headline(run, ending), *(f"  {name:8}{printable(text)}" for name, text in rows)])
 
 
 def _headline(run: Run, ending: Ending) -> str:
     if stop := run.breach or (run.expiry() if ending.expired else run.last_refusal):
-        return _printable(stop.message)
+        return printable(stop.message)
     if run.cut:
         return f"budget exhausted at step {run.step - 1}: a reply was cut short by the limit that was left"
+    if not run.calls and run.last_failure:
+        return "no model call could be sent"
     if not run.calls:
         return "NO MODEL CALL WAS METERED. If the program made any, they went around the cap, on a key of its own"
     return "the run stayed within its limits"
@@ -58,6 +61,8 @@ def _calls(run: Run) -> str:
 def _remarks(run: Run, ending: Ending, asked: Limits) -> Iterator[tuple[str, str]]:
     if not run.calls and ending.expired:
         yield "note", "no model call was metered"
+    if run.last_failure:
+        yield "note", f"{run.failures} calls failed before they were sent. The last: {run.last_failure.message}"
     if run.unpriced:
         yield "note", f"{run.unpriced} calls had no price and count as $0; --price MODEL=IN,OUT gives one"
     if ending.ended_for_retrying:
@@ -81,13 +86,10 @@ def _how_to_go_on(run: Run, ending: Ending, path: str) -> str | None:
         return again
     if run.last_refusal and run.last_refusal.code == "unmeterable":
         return f"do as the refusal says, then {again}"
+    if details.get("limit") == "removed":
+        return f"set that budget again with `spendgate budget set`, then {again}"
     if details.get("budget", run.name) != run.name:
         return f"raise that budget with `spendgate budget set`{', or wait for its reset' * ('resets' in details)}"
     if run.refusals or run.cut:
         return f"raise the cap on its `param` line in the ledger, then {again}"
     return None
-
-
-def _printable(text: str) -> str:
-    """A model's name comes from the agent, and must not drive the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
