@@ -156,15 +156,15 @@ class Gateway:
 
 
 async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-    reader = exchange.replied(reply.status, reply.headers)
+    reader, content = exchange.replied(reply.status, reply.headers), reply.content
     if not reader.streamed:
-        reader.feed(await reply.content.read())
+        reader.feed(content.read_nowait() if content.is_eof() else await content.read())
         body = exchange.finish()
         return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
     upstream = client.route.upstream
     await client.begin(reply.status, reply_headers(reply, upstream))
-    content, ready, torn = reply.content, b"", False
+    ready, torn = b"", False
     try:
         # The last bytes go out after the settlement, so that the client's next call finds the money free.
         while not content.at_eof() and not reader.overrun:

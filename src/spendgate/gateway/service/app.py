@@ -53,17 +53,17 @@ class _TokenScope(Scope):
 
     def __init__(self, gate: Gate, budget: str, metrics: Metrics, tell: Tell) -> None:
         super().__init__(gate, budget, shared=[budget])
-        self.metrics = metrics
+        self._metrics = metrics
         self._tell = tell
 
     def record(self, entry: Entry) -> None:
-        self.metrics.calls(entry.state).inc(entry.model_calls)
+        self._metrics.calls[entry.state] += entry.model_calls
 
     def refused(self, error: SpendgateError) -> None:
-        self.metrics.refusals.labels(error.details.get("limit", error.code)).inc()
+        self._metrics.refusals[str(error.details.get("limit", error.code))] += 1
 
     def breached(self, error: BudgetExceeded) -> None:
-        self.metrics.breaches.inc()
+        self._metrics.breaches += 1
         self._tell("a provider billed a call above its hold; it is booked in full and marked as a breach")
 
 
@@ -74,8 +74,8 @@ class Service(Gateway):
         super().__init__(upstreams, meter, self._scope_of)
         self._tell = tell
         self._told_at = -_REPEAT_S
-        self._gate = gate = Gate(self._store)
-        self._metrics = Metrics(lambda: gate.in_flight, lambda: len(gate.queue))
+        self._gate = Gate(self._store)
+        self._metrics = Metrics(self._gate)
         self._scopes: dict[str, Scope] = {}
         self._access = Access(lookups)
         self._pages = Pages(self._store, archive, self._access, self._metrics)
@@ -110,10 +110,9 @@ class Service(Gateway):
                 request = request.clone(headers=kept)
             except UnicodeError:
                 return web.json_response({"error": {"message": "a header is not UTF-8; leave it out"}}, status=400)
-        started, metrics = time.monotonic(), self._metrics
+        started = time.monotonic()
         answer = await super().handle(request)
-        metrics.requests(answer.status).inc()
-        metrics.seconds.observe(time.monotonic() - started)
+        self._metrics.answered(answer.status, time.monotonic() - started)
         return answer
 
     async def _scope(self, route: Route) -> Scope | None:
