@@ -1,4 +1,4 @@
-"""Calls a second through `spendgate serve`, with 32 clients."""
+"""Calls a second through `spendgate serve`."""
 
 from collections.abc import Mapping
 from statistics import median
@@ -39,16 +39,18 @@ def stores(lab: Lab) -> list[str]:
 
     rows, targets = [], []
     for kind, goal in ("SQLite", 2000), ("PostgreSQL", 500):
-        rates = _rates(lab, {state: lab.attempt(kind, serve, kind, state == full) for state in ("new", full)})
-        rows.append([kind, *map(figure, rates.values())])
-        targets.append(target(f"{kind}, calls a second", rates["new"], "at least", goal))
-        targets.append(target(f"{kind}, full ÷ new", ratio(rates[full], rates["new"]), "at least", 0.9))
+        endpoints = {state: lab.attempt(kind, serve, kind, state == full) for state in ("new", full)}
+        for clients in 32, 200:
+            name, rates = f"{kind}, {clients} clients", _rates(lab, endpoints, clients)
+            rows.append([name, *map(figure, rates.values())])
+            targets.append(target(f"{name}: calls a second", rates["new"], "at least", goal))
+            targets.append(target(f"{name}: full ÷ new", ratio(rates[full], rates["new"]), "at least", 0.9))
     return [table(["Calls a second", "New store", f"With {full}"], rows), table(TARGET_HEADINGS, targets)]
 
 
-def _rates(lab: Lab, endpoints: Mapping[str, Endpoint | None]) -> dict[str, float | None]:
+def _rates(lab: Lab, endpoints: Mapping[str, Endpoint | None], clients: int = 32) -> dict[str, float | None]:
     samples: dict[str, list[float]] = {name: [] for name, endpoint in endpoints.items() if endpoint}
     for seconds in lab.size([1, 2, 2, 2, 2, 2], [0.1, 0.3]):
         for name, rates in samples.items():
-            rates.append(drive(endpoints[name], for_seconds(seconds)))
+            rates.append(drive(endpoints[name], for_seconds(seconds), clients))
     return {name: median(samples[name][1:]) if name in samples else None for name in endpoints}  # One turn to warm up.
