@@ -2,8 +2,12 @@
 
 import asyncio
 import multiprocessing
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +15,7 @@ from spendgate.budgets.limits import Limits
 from spendgate.budgets.store.sqlite import Sqlite
 from spendgate.budgets.store.store import Store
 from spendgate.calls.admit import admit
+from spendgate.calls.gate import Ticket
 from spendgate.calls.run import open_run
 from spendgate.calls.together import together
 from tests.calls.test_gate import CENT, Flat, cost, elsewhere
@@ -136,3 +141,61 @@ def test_a_forked_child_commits_with_threads_of_its_own(tmp_path):
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+OUTLIVES_MAIN = """
+import asyncio, threading
+from spendgate.calls.admit import admit
+from tests.calls.test_together import Flat, journalled
+
+async def main():
+    run = journalled(None)
+    for _ in range(3):
+        await admit(run, Flat(1))
+    print(run.held.model_calls)
+
+threading.Thread(target=lambda: threading.main_thread().join() or asyncio.run(main())).start()
+"""
+
+
+def test_a_loop_that_outlives_the_main_thread_still_gets_its_holds():
+    command = [sys.executable, "-c", OUTLIVES_MAIN]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("3\n", "")
+
+
+def test_an_interrupt_while_a_commit_is_handed_over_stays_an_interrupt(disk):
+    class Interrupted(ThreadPoolExecutor):
+        def submit(self, *work):
+            super().submit(*work)
+            assert disk.syncing.wait(30)
+            raise KeyboardInterrupt
+
+    run = journalled(Store(disk, background=False))
+    run.gate.enqueue(ticket := Ticket(run, Flat(1)))
+    disk.stall()
+    with Interrupted() as threads:
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                run.gate.process(commit_in=threads)
+            run.gate.abandon(ticket)
+        finally:
+            disk.synced.set()
+    assert (run.held.nano_usd, run.gate.in_flight) == (0, 0)
+
+
+def start_at_once(loop, coroutine):
+    """`asyncio.eager_task_factory`, which Python 3.11 lacks, for a coroutine that begins with `sleep(0)`."""
+    assert coroutine.send(None) is None
+    return asyncio.Task(coroutine, loop=loop)
+
+
+async def test_a_loop_that_starts_tasks_eagerly_is_served():
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(getattr(asyncio, "eager_task_factory", start_at_once))
+    try:
+        numbers = Numbers()
+        outcomes = [together(next_number, numbers) for _ in range(2)]
+    finally:
+        loop.set_task_factory(None)
+    assert await asyncio.gather(*outcomes) == [0, 0]

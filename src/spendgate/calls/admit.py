@@ -145,16 +145,22 @@ def _process(gate: Gate) -> "asyncio.Future[None] | None":
 
 async def _shared_round(gate: Gate) -> None:
     """The loop decides if the store is local and free, but never waits for the disk, the network or a lock."""
-    rest: Future[Any] | None
     try:
-        rest = gate.process(wait=False, commit_in=_threads("commit", os.getpid()))
-    except Busy:
-        rest = _threads("gate", os.getpid()).submit(gate.process)
+        rest = _begin_round(gate)
+    except RuntimeError:  # Once the main thread has ended, no pool takes work, so the loop has to wait after all.
+        rest = gate.process()
     if rest:
         done = asyncio.Event()  # Not `wrap_future`: a commit must never be cancelled with the task that awaits it.
         rest.add_done_callback(_setter(done))
         await done.wait()
         rest.result()
+
+
+def _begin_round(gate: Gate) -> Future[Any] | None:
+    try:
+        return gate.process(wait=False, commit_in=_threads("commit", os.getpid()))
+    except Busy:
+        return _threads("gate", os.getpid()).submit(gate.process)
 
 
 def _setter(event: asyncio.Event) -> Callable[..., None]:

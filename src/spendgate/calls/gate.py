@@ -6,6 +6,7 @@ import threading
 import time
 from bisect import insort
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -99,7 +100,8 @@ class Gate:
                 if commit_in:
                     return commit_in.submit(next, steps, None)
         except BaseException:
-            steps.close()
+            with suppress(ValueError):  # A thread has taken the round up already, and will finish it.
+                steps.close()
             raise
         return None
 

@@ -19,21 +19,25 @@ def together(step: Callable[[S], Awaitable[T]], subject: S) -> "asyncio.Future[T
     """The outcome of a run of `step(subject)` that begins after this call."""
     loop = asyncio.get_running_loop()
     key = loop, step, subject
-    group = _groups.get(key) or _Group(key, lambda: step(subject))
-    group.waiting.append(outcome := loop.create_future())
+    outcome: asyncio.Future[T] = loop.create_future()
+    if group := _groups.get(key):
+        group.waiting.append(outcome)
+    else:
+        _groups[key] = _Group(key, lambda: step(subject), outcome)
     return outcome
 
 
 class _Group:
     """Lasts for as long as somebody is waiting."""
 
-    def __init__(self, key: tuple[object, ...], step: Callable[[], Awaitable[object]]) -> None:
-        self.waiting: list[asyncio.Future[Any]] = []
+    def __init__(
+        self, key: tuple[object, ...], step: Callable[[], Awaitable[object]], first: asyncio.Future[Any]
+    ) -> None:
+        self.waiting = [first]  # A loop with eager tasks starts to serve at once.
         self._served: list[asyncio.Future[Any]] = []
         self._key, self._step = key, step
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._end)
-        _groups[key] = self
 
     async def _serve(self) -> None:
         while self.waiting:
