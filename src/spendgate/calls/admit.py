@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.records import Entry, Line, Outcome
 from spendgate.budgets.store.database import Busy
+from spendgate.budgets.store.store import after_fork, before_fork
 from spendgate.calls.gate import Gate, Ticket
 from spendgate.calls.hold import Hold
 from spendgate.calls.scope import Scope
@@ -27,6 +28,9 @@ POLL_S = 0.05  # Another process's settlement wakes nobody here, so the first in
 
 # A task inherits these from the one that started it, which may be waiting for it with a stream still open.
 _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", default=())
+
+# Registered after the thread pools' hook, and so run before it: a round that has the store's lock still needs theirs.
+os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=after_fork)
 
 
 def new_ticket(scope: Scope, quote: "Quote", *, alone: bool = False, arrival: int | None = None) -> Ticket:

@@ -68,12 +68,15 @@ class Gate:
         self._turn = threading.Lock()
         self._pid = os.getpid()
 
-    def enqueue(self, ticket: Ticket) -> None:
+    def refuse_if_forked(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError(
                 "this budget was opened in another process, and a forked copy would spend it a second time; "
-                "open one in each process, under a named budget that they share (parent=NAME)"
+                "start each process outside the block, and open one there under a shared named budget (parent=NAME)"
             )
+
+    def enqueue(self, ticket: Ticket) -> None:
+        self.refuse_if_forked()
         with self.lock:
             ticket.answer, ticket.queued, self.stale = None, True, True
             insort(self.queue, ticket, key=_arrival)

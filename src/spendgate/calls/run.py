@@ -146,6 +146,7 @@ def open_run(
     - `unlimited`: the error to raise if nothing at all would limit it.
     """
     gate = parent.gate if parent else Gate()
+    gate.refuse_if_forked()  # Its locks may have been copied while another thread held them.
     if ledger is not None or key is not None or shared is not None:
         _attach(gate, store)
     budgets = [] if shared is None else gate.look_up(shared)

@@ -48,6 +48,7 @@ class Sqlite:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
+            self._connection = None
 
     def _patiently(self, sql: str, parameters: Sequence[object], wait: bool) -> list[Any]:
         # SQLite's own busy handler sleeps for up to 100 ms at a time, which starves a process under load.

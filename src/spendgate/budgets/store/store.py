@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from spendgate.budgets.folders import state_folder
@@ -103,6 +103,11 @@ class Store:
             with self.transaction():
                 pass
 
+    def disconnect_until(self, release: ExitStack) -> None:
+        """Let the transaction under way end, close the connection, and allow no other until `release` closes."""
+        release.enter_context(self._lock)
+        self.database.close()
+
     def _unusable(self, error: BaseException) -> StoreError:
         cause = str(error).strip().partition("\n")[0]  # Further lines may quote the statement.
         remedy = "check that it is up and can be reached" if self.database.remote else "repair it or name another"
@@ -144,6 +149,7 @@ class Store:
 
 _open: weakref.WeakValueDictionary[tuple[int, str], Store] = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_forking = ExitStack()  # The locks that a fork holds. `_opening` guards it.
 
 
 def store_url(url: str | os.PathLike[str] | None = None) -> str:
@@ -184,6 +190,22 @@ def database_at(url: str) -> Database:
     except ImportError as error:
         raise UsageError('a PostgreSQL store needs its driver: pip install "psycopg[binary]"') from error
     return Postgres(url)
+
+
+def before_fork() -> None:
+    """Close every SQLite file. A child would take over SQLite's record of the locks on it, but not the locks.
+
+    It would then wait for a transaction that never ends, or write to a log that its parent has deleted.
+    """
+    _opening.acquire()
+    for (pid, _), store in list(_open.items()):
+        if pid == os.getpid() and not store.database.remote and store.database.name != MEMORY:
+            store.disconnect_until(_forking)
+
+
+def after_fork() -> None:
+    _forking.close()
+    _opening.release()
 
 
 def _close(database: Database, pid: int) -> None:
