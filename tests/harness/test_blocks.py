@@ -203,3 +203,23 @@ def test_a_run_saved_without_its_blocks_resumes_with_what_it_kept(app, upstream)
     done = here(load(clock=clock), (result["run_id"], result["approval"]["approval_id"]))
     assert done.error.message == "budget max_usd (0.02) reached"
     assert Decimal("0.015") < upstream.bill - before <= done.cost_usd <= CAP
+
+
+@pytest.mark.parametrize("state", ["memory", "sqlite"])
+def test_a_block_that_names_a_store_is_kept_there(app, pause, upstream, home, state):
+    harness = app(state)
+    with budget(max_usd=CAP, store="named.db"):
+        first, second = pause(harness), pause(harness)
+    answering = load(store="named.db") if state == "sqlite" else harness
+    with budget(max_usd=1):
+        assert [here(answering, ids).status for ids in (first, second)] == ["completed", "blocked"]
+    assert upstream.bill <= CAP
+    assert not list(home.rglob("store.db"))
+
+
+def test_a_block_kept_in_the_memory_of_another_process_is_named_as_the_cause(app, pause, upstream, capfd):
+    with budget(max_usd=CAP, store="memory://"):
+        waiting = pause(app())
+    assert elsewhere(waiting) == [""]
+    assert "kept in a memory:// store, which cannot be reached from here" in capfd.readouterr().err
+    assert len(upstream.calls) == 1

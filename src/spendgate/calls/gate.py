@@ -14,7 +14,7 @@ from spendgate.budgets.admission import Balance, Refused, Wait, decide, is_cramp
 from spendgate.budgets.limits import Amount
 from spendgate.budgets.records import UNSENT
 from spendgate.budgets.store.database import Busy
-from spendgate.budgets.store.store import Store
+from spendgate.budgets.store.store import Store, open_store
 from spendgate.budgets.store.transaction import Posting, Shared
 from spendgate.calls import refusals
 from spendgate.calls.hold import Hold
@@ -59,14 +59,19 @@ class Ticket:
 class Gate:
     """Serves the scopes that may share a budget. `lock` guards their amounts and is never held across I/O."""
 
-    def __init__(self, store: Store | None = None) -> None:
+    def __init__(self, store: Store | None = None, *, named: str | os.PathLike[str] | None = None) -> None:
         self.store = store
+        self._named = named  # The store to open, should its scopes come to need one.
         self.lock = threading.RLock()
         self.queue: list[Ticket] = []
         self.in_flight = 0  # Holds that have not settled.
         self.stale = False  # Something has arrived or settled since the last round began.
         self._turn = threading.Lock()
         self._pid = os.getpid()
+
+    def need_store(self) -> Store:
+        self.store = self.store or open_store(self._named)
+        return self.store
 
     def refuse_if_forked(self) -> None:
         if os.getpid() != self._pid:

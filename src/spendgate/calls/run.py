@@ -145,7 +145,7 @@ def open_run(
     - `spent`: what it is known to have spent already, where nothing above says more.
     - `unlimited`: the error to raise if nothing at all would limit it.
     """
-    gate = parent.gate if parent else Gate()
+    gate = parent.gate if parent else Gate(named=None if isinstance(store, Store) else store)
     gate.refuse_if_forked()  # Its locks may have been copied while another thread held them.
     if ledger is not None or key is not None or shared is not None:
         _attach(gate, store)
@@ -181,7 +181,8 @@ def open_run(
 
 
 def _attach(gate: Gate, store: Store | Location | None) -> None:
-    if store is None and gate.store:
+    if store is None:
+        gate.need_store()
         return
     wanted = store if isinstance(store, Store) else open_store(store)
     if gate.store not in (None, wanted):

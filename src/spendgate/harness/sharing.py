@@ -14,7 +14,7 @@ from spendgate.budgets.limits import NO_CAPS
 from spendgate.budgets.periods import FOREVER
 from spendgate.budgets.store import admin
 from spendgate.budgets.store.balances import Settings
-from spendgate.budgets.store.store import open_store
+from spendgate.budgets.store.sqlite import MEMORY
 from spendgate.budgets.store.transaction import Posting, Transaction
 from spendgate.budgets.value import replace
 from spendgate.calls.gate import Gate
@@ -74,7 +74,7 @@ def share(scope: Scope) -> tuple[str, ...]:
     gate = scope.gate
     if not _unshared(scope):
         return blocks_of(continuation(scope))
-    gate.store = store = gate.store or open_store()
+    store = gate.need_store()
     with store.transaction() as transaction:  # No call is admitted until this is written. If it fails, none ever is.
         with gate.lock:
             moved = [(block, *_move(block)) for block in _unshared(scope)]
@@ -95,10 +95,16 @@ def join(run: Run, names: Sequence[str], kept_in: str | None) -> None:
     """Hold a run that goes on after a pause to these blocks, until it leaves."""
     if not names:
         return
-    run.gate.store = store = run.gate.store or open_store()
+    store = run.gate.need_store()
     with store.transaction() as transaction:
         for name in names:
             known = [change.settings for change in admin.changes(transaction, name) if change.settings]
+            if not known and kept_in == MEMORY:
+                raise StoreError(
+                    "this run paused inside a budget block whose spend was kept in a memory:// store, which cannot be "
+                    "reached from here, so it was not carried on; answer it where it paused, or cancel it, and give "
+                    "such blocks a store that lasts"
+                )
             if not known:
                 raise StoreError(
                     f"this run paused inside a budget block whose spend is kept in {kept_in or 'another store'}, not "
