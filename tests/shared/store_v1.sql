@@ -1,0 +1,37 @@
+-- A store as spendgate 0.1.0 left it when a run under 'team' was killed during its second call.
+-- Only the ledger's path and the author of the changes are replaced.
+BEGIN TRANSACTION;
+CREATE TABLE budgets (name TEXT PRIMARY KEY, parent TEXT, per TEXT, timezone TEXT NOT NULL,
+        max_nano_usd BIGINT, max_tokens BIGINT, max_model_calls BIGINT, max_tool_calls BIGINT) WITHOUT ROWID;
+INSERT INTO "budgets" VALUES('org',NULL,NULL,'UTC',1000000000,NULL,NULL,NULL);
+INSERT INTO "budgets" VALUES('team','org',NULL,'UTC',10000000,NULL,NULL,NULL);
+CREATE TABLE changes (budget TEXT, number BIGINT, change TEXT NOT NULL, PRIMARY KEY (budget, number)) WITHOUT ROWID;
+INSERT INTO "changes" VALUES('org',1,'[1798897515.5752373,"mara",[[1000000000,null,null,null],null,"UTC",null]]');
+INSERT INTO "changes" VALUES('team',1,'[1798897515.7654815,"mara",[[10000000,null,null,null],null,"UTC","org"]]');
+CREATE TABLE entries (budget TEXT, at DOUBLE PRECISION, call_id TEXT, nano_usd BIGINT NOT NULL, tokens BIGINT NOT NULL, model_calls BIGINT NOT NULL, tool_calls BIGINT NOT NULL,
+        entry TEXT NOT NULL, PRIMARY KEY (budget, at, call_id)) WITHOUT ROWID;
+INSERT INTO "entries" VALUES('org',1.79889751673649024967e+09,'0664167778efea0000000001b01f971791ed',1022500,109,1,0,'[1,1798897516.7364902,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],9,0,0,100,0]],"settled",1,0,null,false,false,false]');
+INSERT INTO "entries" VALUES('team',1.79889751673649024967e+09,'0664167778efea0000000001b01f971791ed',1022500,109,1,0,'[1,1798897516.7364902,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],9,0,0,100,0]],"settled",1,0,null,false,false,false]');
+CREATE TABLE held (budget TEXT, period BIGINT, owner TEXT, nano_usd BIGINT NOT NULL, tokens BIGINT NOT NULL, model_calls BIGINT NOT NULL, tool_calls BIGINT NOT NULL, PRIMARY KEY (budget, period, owner)) WITHOUT ROWID;
+INSERT INTO "held" VALUES('org',0,'b01f971791ed',1465000,286,1,0);
+INSERT INTO "held" VALUES('team',0,'b01f971791ed',1465000,286,1,0);
+CREATE TABLE holds (call_id TEXT, budget TEXT, period BIGINT NOT NULL, owner TEXT NOT NULL, nano_usd BIGINT NOT NULL, tokens BIGINT NOT NULL, model_calls BIGINT NOT NULL, tool_calls BIGINT NOT NULL,
+        entry TEXT NOT NULL, PRIMARY KEY (call_id, budget)) WITHOUT ROWID;
+INSERT INTO "holds" VALUES('0664167779169a0000000003b01f971791ed','org',0,'b01f971791ed',1465000,286,1,0,'[2,1798897516.7463949,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],186,0,0,100,0]],"assumed",1,0,null,false,false,false]');
+INSERT INTO "holds" VALUES('0664167779169a0000000003b01f971791ed','team',0,'b01f971791ed',1465000,286,1,0,'[2,1798897516.7463949,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],186,0,0,100,0]],"assumed",1,0,null,false,false,false]');
+CREATE TABLE journal (run TEXT, call_id TEXT, entry TEXT NOT NULL, PRIMARY KEY (run, call_id)) WITHOUT ROWID;
+INSERT INTO "journal" VALUES('20270102-134516-f8b1ed','0664167778efea0000000001b01f971791ed','[1,1798897516.7364902,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],9,0,0,100,0]],"settled",1,0,null,false,false,false]');
+INSERT INTO "journal" VALUES('20270102-134516-f8b1ed','0664167779169a0000000003b01f971791ed','[2,1798897516.7463949,"",[["gpt-4o",[2500000000,2500000000,1250000000,10000000000],186,0,0,100,0]],"assumed",1,0,null,false,false,false]');
+CREATE TABLE owners (id TEXT PRIMARY KEY, lease_end DOUBLE PRECISION NOT NULL) WITHOUT ROWID;
+INSERT INTO "owners" VALUES('b01f971791ed',1.79889752673649024961e+09);
+CREATE TABLE runs (id TEXT PRIMARY KEY, run_key TEXT NOT NULL UNIQUE, header TEXT NOT NULL, opening BYTEA);
+INSERT INTO "runs" VALUES('20270102-134516-f8b1ed','ledger::''LEDGER''','[["0.5",null,null,null,null],1798897516.1295311]',NULL);
+CREATE TABLE spend (budget TEXT, period BIGINT, nano_usd BIGINT NOT NULL, tokens BIGINT NOT NULL, model_calls BIGINT NOT NULL, tool_calls BIGINT NOT NULL, PRIMARY KEY (budget, period)) WITHOUT ROWID;
+INSERT INTO "spend" VALUES('org',0,1022500,109,1,0);
+INSERT INTO "spend" VALUES('team',0,1022500,109,1,0);
+CREATE TABLE spendgate_schema (version INTEGER NOT NULL);
+INSERT INTO "spendgate_schema" VALUES(1);
+CREATE TABLE tokens (digest TEXT PRIMARY KEY, budget TEXT NOT NULL, label TEXT NOT NULL,
+        created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, revoked DOUBLE PRECISION) WITHOUT ROWID;
+INSERT INTO "tokens" VALUES('ed6731eca83fed2a94081e1ed5f5e8375454d71954d6011e3c46c02294391507','team','',1.798897515931009531e+09,NULL,NULL);
+COMMIT;
