@@ -160,6 +160,8 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
     if not reader.streamed:
         reader.feed(content.read_nowait() if content.is_eof() else await content.read())
         body = exchange.finish()
+        if exchange.scope.gate.in_flight:
+            await asyncio.sleep(0)  # Settling a turn's replies, and then sending them, keeps each step's code in cache.
         return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
     upstream = client.route.upstream
