@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+import weakref
 from functools import cache
 
 from spendgate.budgets.store.database import Busy
@@ -37,7 +38,8 @@ class Connection:
     def __init__(self, world, database, process):
         self.failure_rate = 0
         self.dead = False
-        self._world, self._database, self._process = world, database, process
+        # A store's finalizer keeps its connection, which must not keep the store in turn.
+        self._world, self._database, self._process = weakref.proxy(world), database, weakref.proxy(process)
         self._fails_at = None
         self._begun = False
 
