@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from spendgate.errors import StoreError
+
 
 class Busy(Exception):
     """Going on would mean waiting, and the caller asked not to."""
@@ -36,6 +38,11 @@ class Database(Protocol):
         """The database's time and the rows of one query, outside any transaction. It holds up no writer."""
 
     def close(self) -> None: ...
+
+
+def unusable(database: Database, cause: object, remedy: str) -> StoreError:
+    first_line = str(cause).strip().partition("\n")[0]  # Further lines may quote the statement.
+    return StoreError(f"cannot use the store {database.name}: {first_line}; {remedy}")
 
 
 def marks(count: int, mark: str = "?") -> str:

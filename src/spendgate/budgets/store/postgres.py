@@ -15,9 +15,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from spendgate.budgets.store.database import marks
+from spendgate.budgets.store.database import marks, unusable
 from spendgate.budgets.store.schema import NAMESPACE
-from spendgate.errors import StoreError, UsageError
+from spendgate.errors import UsageError
 
 LOCK_KEY = int.from_bytes(b"spendgat")
 
@@ -131,7 +131,7 @@ class Postgres:
             self._timed_out_at = time.monotonic()
             raise
         except (psycopg.OperationalError, UnicodeError) as error:  # The second for a host such as `db..example`.
-            raise self._unusable(error, _CHECK_URL) from error
+            raise unusable(self, error, _CHECK_URL) from error
         self._queue(sql, parameters)
         return self._send()
 
@@ -153,15 +153,11 @@ class Postgres:
             if isinstance(error, psycopg.errors.LockNotAvailable):
                 self._timed_out_at = time.monotonic()
                 cause = f"another transaction has held its lock for {LOCK_WAIT_S:.0f} s"
-                raise self._unusable(cause, "see in pg_stat_activity what that one waits for") from error
+                raise unusable(self, cause, "see in pg_stat_activity what that one waits for") from error
             # A schema that the role may not use is left out of its search path, as if it were not there.
             if isinstance(error, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName):
-                raise self._unusable(error, _GRANT) from error
+                raise unusable(self, error, _GRANT) from error
             raise
-
-    def _unusable(self, cause: object, remedy: str) -> StoreError:
-        first_line = str(cause).strip().partition("\n")[0]  # Further lines may quote the statement.
-        return StoreError(f"cannot use the store {self.name}: {first_line}; {remedy}")
 
 
 @lru_cache(maxsize=256)

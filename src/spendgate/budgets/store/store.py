@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from spendgate.budgets.folders import state_folder
-from spendgate.budgets.store.database import Busy, Database
+from spendgate.budgets.store.database import Busy, Database, unusable
 from spendgate.budgets.store.schema import ensure_schema
 from spendgate.budgets.store.sqlite import MEMORY, Sqlite
 from spendgate.budgets.store.transaction import LEASE_S, Posting, Transaction
@@ -109,9 +109,8 @@ class Store:
         self.database.close()
 
     def _unusable(self, error: BaseException) -> StoreError:
-        cause = str(error).strip().partition("\n")[0]  # Further lines may quote the statement.
         remedy = "check that it is up and can be reached" if self.database.remote else "repair it or name another"
-        return StoreError(f"cannot use the store {self.database.name}: {cause}; {remedy}")
+        return unusable(self.database, error, remedy)
 
     def _renew(self, transaction: Transaction) -> float:
         """Extend the lease if that is due, and return when it was last extended."""
