@@ -15,7 +15,7 @@ def exhausted(refused: Refused, step: int) -> BudgetExceeded:
         return Unmeterable(f"refused at step {step}: {reason}", details)
 
     cap, spent, held = balance.caps[field] or 0, balance.spent[field], balance.held[field]
-    amounts = {"cap": cap, "spent": spent, "held": held, "left": max(0, cap - spent - held), "needed": needed}
+    amounts = {"cap": cap, "spent": spent, "held": held, "left": balance.left[field] or 0, "needed": needed}
     details |= {name: n if field else to_usd(n) for name, n in amounts.items()}
     shown = {name: str(n) if field else dollars(n) for name, n in amounts.items()}
     in_flight = f", {shown['held']} held by calls in flight" if held else ""

@@ -138,7 +138,7 @@ def _show(store: Store, args: argparse.Namespace) -> int:
     rows: list[Sequence[str]] = [("", "CAP", "SPENT", "HELD", "LEFT")]
     balance = budget.balance
     for field, (cap, spent, held) in enumerate(zip(balance.caps, balance.spent, balance.held, strict=True)):
-        left = "-" if cap is None else amount_text(field, max(0, cap - spent - held))
+        left = "-" if cap is None else amount_text(field, balance.left[field])
         rows.append((Limits._fields[field], *(amount_text(field, n) for n in (cap, spent, held)), left))
     print_table(rows, "  ")
     while budget.parent:

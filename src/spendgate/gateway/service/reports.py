@@ -30,8 +30,7 @@ def moment_text(seconds: float) -> str:
 
 def balance_data(balance: Balance) -> dict[str, object]:
     """Ready for JSON. Dollars are strings, so that they stay exact."""
-    used = balance.spent.plus(balance.held)
-    left = [None if cap is None else max(0, cap - n) for cap, n in zip(balance.caps, used, strict=True)]
+    left = balance.left
     data: dict[str, object] = {"budget": balance.name, "resets": balance.resets}
     for figure, (nano_usd, *counts) in (
         ("cap", balance.caps), ("spent", balance.spent), ("held", balance.held), ("left", left)
