@@ -35,6 +35,15 @@ entries = st.builds(
 )  # fmt: skip
 
 
+def assert_sound_once_full(ledger, entry):
+    admitted = 0
+    while not ledger.objection([entry]):
+        ledger.add(entry)
+        admitted += 1
+    assert admitted
+    assert problems(b"".join(ledger.render())) == []
+
+
 @given(st.lists(entries, max_size=4))
 def test_any_run_leaves_a_ledger_that_checks_and_reopens_at_its_exact_total(calls):
     document = run(None, calls, max_usd=10**6)
@@ -160,12 +169,7 @@ def test_rows_that_each_round_up_never_take_the_total_past_the_cap(rule):
     exact = b"(InputTok * InCostPerM + OutputTok * OutCostPerM) / 1000000"
     ledger = start(SESSION.replace(b"ROUND(%b, 4)" % exact, rule % exact).replace(b"default 2.00", b"default 0.80"))
     entry = call(fresh=200, output=300, written=1400, fee=5_000_000)  # Three rows of just over half a cent.
-    admitted = 0
-    while not ledger.objection([entry]):
-        ledger.add(entry)
-        admitted += 1
-    assert admitted
-    assert problems(b"".join(ledger.render())) == []
+    assert_sound_once_full(ledger, entry)
 
 
 def test_a_document_that_charges_more_than_the_provider_is_held_to_its_own_total():
@@ -251,12 +255,7 @@ def test_rows_that_each_round_up_keep_any_assert_on_the_total():
     opening = SESSION.replace(b"ROUND(%b, 4)" % exact, b"CEILING(%b, 0.05)" % exact)
     ledger = start(with_rule(opening, "assert SUM(Cost) <= 0.80"))
     entry = call(fresh=200, output=300, written=1400, read=100)
-    admitted = 0
-    while not ledger.objection([entry]):
-        ledger.add(entry)
-        admitted += 1
-    assert admitted
-    assert problems(b"".join(ledger.render())) == []
+    assert_sound_once_full(ledger, entry)
 
 
 def with_column(document, header, cell):
