@@ -11,7 +11,7 @@ from spendgate.budgets.records import ASSUMED, UNSENT, Line, Outcome
 from spendgate.budgets.store.sqlite import Sqlite
 from spendgate.budgets.store.store import Store
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, StoreError, UsageError
-from spendgate.gate import decision
+from spendgate.gate import gate
 from spendgate.gate.gate import GATE
 from spendgate.gate.tools import ToolQuote, charge
 from spendgate.gate.waiting import MAX_PASSES
@@ -193,8 +193,8 @@ async def test_a_call_that_fits_passes_one_that_has_waited_a_second_but_only_so_
 
 async def test_the_work_of_a_long_line_grows_only_with_its_length(monkeypatch):
     monkeypatch.setattr("spendgate.gate.waiting.REVIEW_S", 600)
-    decisions, decide = [], decision.decide
-    monkeypatch.setattr(decision, "decide", lambda *args, **options: decisions.append(1) or decide(*args, **options))
+    decisions, decide = [], gate.decide
+    monkeypatch.setattr(gate, "decide", lambda *args, **options: decisions.append(1) or decide(*args, **options))
     run = budget(Limits.parse(max_usd=1))
 
     async def call():

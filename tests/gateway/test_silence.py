@@ -25,9 +25,9 @@ def run():
     budget.assumed = 0
 
     def count(event):
-        budget.assumed += isinstance(event, Settled) and event.entry.state == "assumed"
+        budget.assumed += event.entry.state == "assumed"
 
-    budget.listeners += (count,)
+    budget.listen(count, Settled)
     return budget
 
 

@@ -112,7 +112,7 @@ def test_a_log_that_nobody_reads_drops_lines_and_holds_up_nothing(monkeypatch):
     reader, writer = os.pipe()
     log = call_log.CallLog(writer)
     for _ in range(30_000):
-        log.add(call_log.LoggedCall())
+        log.add(b"x" * 70 + b"\n")
     assert log.dropped > 10_000
     os.close(reader)
     log.close()

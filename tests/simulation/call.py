@@ -70,11 +70,11 @@ class Call:
 
     @contextmanager
     def _listening(self, listener):
-        self.spends_from.listeners += (listener,)
+        self.spends_from.listen(listener, Held | Settled)
         try:
             yield
         finally:
-            self.spends_from.listeners = tuple(each for each in self.spends_from.listeners if each != listener)
+            self.spends_from.stop_listening(listener)
 
     def _hear_tool_calls(self, event):
         if isinstance(event, Settled) and event.hold is self._reservation.hold and not event.entry.model_calls:

@@ -6,10 +6,9 @@ from spendgate.budgets.admission import Balance
 from spendgate.budgets.limits import Caps
 from spendgate.budgets.records import ASSUMED, UNSENT
 from spendgate.budgets.store.transaction import Transaction
-from spendgate.gate import decision, gate
+from spendgate.gate import gate, named
+from spendgate.gate.budget import Hold
 from spendgate.gate.exchange import Exchange
-from spendgate.gate.hold import Hold
-from spendgate.gate.named import Reading
 from spendgate.gate.outages import Outage
 from spendgate.gate.waiting import Waiting
 from spendgate.ledger.rows import ALLOWANCE
@@ -54,12 +53,17 @@ def leave_out_the_allowance(completed, ledger, entries):
     return completed(ledger, [entry for entry in entries if entry.label != ALLOWANCE])
 
 
-def keep_the_first_caps(apply, reading):
-    before = {each: each.caps for each in reading.chains if each.is_named and each.stored}
-    now = apply(reading)
-    for budget, caps in before.items():
-        budget.caps = caps
-    return now
+def keep_the_first_caps(read, store, transaction, budgets):
+    before = {each: each.caps for budget in budgets for each in budget.chain if each.is_named and each.stored}
+    update = read(store, transaction, budgets)
+
+    def update_all_but_the_caps():
+        now = update()
+        for budget, caps in before.items():
+            budget.caps = caps
+        return now
+
+    return update_all_but_the_caps
 
 
 def misprint_a_row(render, ledger):
@@ -71,7 +75,7 @@ def do_nothing(*_):
 
 
 MUTANTS = {
-    "holds are not counted": ("overspent", (decision, "decide", ignore_holds)),
+    "holds are not counted": ("overspent", (gate, "decide", ignore_holds)),
     "n is ignored": ("overspent", (ChatCall, "_read", ignore_n)),
     "the lowered limit is not sent": ("overspent", (Exchange, "body", send_the_limit_as_asked)),
     "a torn stream is released": ("under-recorded", (Hold, "settle", release_the_unknown)),
@@ -79,7 +83,7 @@ MUTANTS = {
     "recovery forgets calls in flight": ("under-recorded", (recovery, "_completed", skip_calls_in_flight)),
     "recovery forgets the allowance": ("under-recorded", (recovery, "_completed", leave_out_the_allowance)),
     "a call is sent past the allowance": ("under-recorded", (Caps, "admits", lambda *_: True)),
-    "a lowered cap is not read again": ("overspent", (Reading, "apply", keep_the_first_caps)),
+    "a lowered cap is not read again": ("overspent", (named, "read", keep_the_first_caps)),
     "an outage is paid for": ("paid for an outage", (Outage, "take_paid_try", do_nothing)),
     "a client that left keeps its hold": ("leaked", (gate.Gate, "_withdraw", keep_the_hold_of_a_leaver)),
     "waiters are overtaken": ("overtaken", (Waiting, "line_ahead", do_nothing)),

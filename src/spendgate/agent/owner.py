@@ -7,13 +7,15 @@ from spendgate.agent.terminal import Terminal
 from spendgate.alerts import configured_alerter
 from spendgate.budgets.limits import Limit, limit_flag, suggested_cap
 from spendgate.errors import BudgetExceeded
-from spendgate.gate.events import Event, LimitsChanged, Refused, Settled, WaitingAtCap
+from spendgate.gate.events import LimitsChanged, Refused, Settled, WaitingAtCap
 from spendgate.ledger.facts import BindingLimit
 from spendgate.runs.control import ControlSocket
 from spendgate.runs.run import Run
 
 _WARN_AT = 0.8
 _PINNED = ", as this run found it"
+
+OwnerEvent = Settled | WaitingAtCap | Refused | LimitsChanged
 
 
 class OwnerNotices:
@@ -26,7 +28,7 @@ class OwnerNotices:
         self._tell = tell
         self._given: set[str] = set()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: OwnerEvent) -> None:
         if isinstance(event, Settled) and "near" not in self._given:
             self._warn_if_near()
         elif isinstance(event, WaitingAtCap) and self._is_first("waiting"):

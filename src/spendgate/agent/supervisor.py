@@ -10,10 +10,11 @@ from spendgate.agent.child import Child
 from spendgate.agent.hide_keys import hide_from_children
 from spendgate.agent.interception import Interception, NetworkOptions
 from spendgate.agent.launch import launch
-from spendgate.agent.owner import OwnerNotices
+from spendgate.agent.owner import OwnerEvent, OwnerNotices
 from spendgate.agent.watchdog import Watchdog
+from spendgate.budgets.limits import NOTHING
 from spendgate.errors import BudgetExceeded, DeadlineExceeded
-from spendgate.gate.events import Event, LimitsChanged, Refused, Settled, StoppedUpstream
+from spendgate.gate.events import LimitsChanged, Refused, StoppedUpstream
 from spendgate.gateway.background import BackgroundGateway
 from spendgate.providers.upstreams import Upstreams
 from spendgate.runs.control import ControlSocket
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 RETRYING_S = 10.0
 _RETRIES = 3  # Fewer refusals in a row may be side calls of an agent that is busy with something else.
-_UNANSWERED = ("unsent", "rejected")
 _SETTLE_S = 5.0  # How long calls that the child left in flight may take to report their usage.
 
 
@@ -41,6 +41,7 @@ class Supervisor:
         self._tell = tell
         self._refusals = 0
         self._first_refusal = 0.0
+        self._used = NOTHING  # By the last refusal.
         self._retrying = False
 
     def supervise(
@@ -68,20 +69,24 @@ class Supervisor:
             self._child = child = Child(argv, environ | {"SPENDGATE_RUN": run.id}, interception.spawn)
             watchdog.watch(child.group)
             control = stack.enter_context(ControlSocket(run))
-            run.budget.listeners += (self._hear, OwnerNotices(run, control, child.terminal, self._tell))
+            run.budget.listen(self._hear, LimitsChanged | Refused | StoppedUpstream)
+            run.budget.listen(OwnerNotices(run, control, child.terminal, self._tell), OwnerEvent)
             gateway.start(on_failure=child.end)
             code, expired = child.wait(run.budget.time_left)
         run.set_facts(own_credentials=tuple(sorted(gateway.own_logins)), expired=expired)
         return Ending(code, expired, self._retrying, child.interrupted)
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, LimitsChanged) or (isinstance(event, Settled) and event.entry.state not in _UNANSWERED):
+    def _hear(self, event: LimitsChanged | Refused | StoppedUpstream) -> None:
+        if isinstance(event, LimitsChanged):
             self._refusals = 0
         elif _is_refusal(event):
             self._refused()
 
     def _refused(self) -> None:
         """A person at a terminal can read a refusal. Anything else that keeps retrying one is ended."""
+        used = self._run.budget.spent._replace(model_calls=0)  # A call that the provider rejected is no progress.
+        if used != self._used:
+            self._refusals, self._used = 0, used
         self._refusals += 1
         if self._refusals == 1:
             self._first_refusal = time.monotonic()
@@ -91,10 +96,10 @@ class Supervisor:
             self._child.end()
 
 
-def _is_refusal(event: Event) -> bool:
+def _is_refusal(event: Refused | StoppedUpstream) -> bool:
     if isinstance(event, StoppedUpstream):
         return not event.cut
-    return isinstance(event, Refused) and isinstance(event.error, BudgetExceeded | DeadlineExceeded)
+    return isinstance(event.error, BudgetExceeded | DeadlineExceeded)
 
 
 def _sensitive(child_environ: Mapping[str, str], upstreams: Upstreams) -> list[str]:

@@ -17,7 +17,7 @@ from spendgate.alerts.outbox import Outbox
 from spendgate.budgets.limits import Limit
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, StoreError, Unmeterable
 from spendgate.gate.budget import Budget, Left
-from spendgate.gate.events import Event, Refused, Settled
+from spendgate.gate.events import Refused, Settled
 from spendgate.gate.gate import GATE
 from spendgate.providers.config import Alerts
 from spendgate.providers.egress import Egress
@@ -51,17 +51,17 @@ class Alerter:
     def watch(self, budget: Budget) -> None:
         """Alert on this budget and its ancestors. A threshold that its ledger had passed already is not repeated."""
         self._sent[budget] = {key for key, _ in self._due(budget, None)}
-        budget.listeners += (partial(self.hear, budget),)
+        budget.listen(partial(self.hear, budget), Settled | Refused)
 
     def send(self, event: str, text: str, **fields: object) -> None:
         """Post an alert of another kind, once."""
         self.outbox.add(messages.body(event, text, **fields))
 
-    def hear(self, budget: Budget, event: Event) -> None:
+    def hear(self, budget: Budget, event: Settled | Refused) -> None:
         """A listener, once given the budget whose chain it is to check."""
         if isinstance(event, Settled):
             self._note(budget, None)
-        elif isinstance(event, Refused) and _is_by_a_limit(error := event.error):
+        elif _is_by_a_limit(error := event.error):
             self._note(budget, None)
             if refuser := next((each for each in budget.chain if each.name == error.details.get("budget")), None):
                 self._note(refuser, error)
@@ -118,9 +118,9 @@ class Alerter:
 
         due = {}
         with store.transaction() as transaction:
-            reading = named.read(store, transaction, budgets)
+            update = named.read(store, transaction, budgets)
             with GATE.lock:
-                reading.apply()
+                update()
                 for budget, refusal in budgets.items():
                     for key, write in self._due(budget, refusal) if budget.stored else ():
                         assert budget.stored

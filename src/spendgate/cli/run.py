@@ -152,7 +152,8 @@ def _close(run: Run) -> SpendgateError | None:
 def _exit_code(run: Run, ending: Ending, failure: SpendgateError | None) -> int:
     if ending.expired:
         return 124
-    if run.facts.refusals or run.cut or run.breach or run.facts.upstream_refused or run.facts.upstream_cut:
+    was_cut = (run.writer and run.writer.ledger.cut) or run.facts.upstream_cut
+    if run.facts.refusals or run.facts.upstream_refused or was_cut or run.breach:
         return 3
     return ending.code or (2 if failure else 0)
 

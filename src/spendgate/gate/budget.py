@@ -1,23 +1,23 @@
-"""The one kind of budget: that of a run, a block, a task or a token, a named budget, or a run's copy of one."""
+"""The one kind of budget, and a call's hold on it."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
-from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple
+from types import MappingProxyType, UnionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spendgate.budgets.admission import Balance
 from spendgate.budgets.durations import format_duration, seconds_since_boot
 from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Caps, Limit, Limits
-from spendgate.budgets.records import Entry
+from spendgate.budgets.records import Entry, Line, Outcome
+from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, UsageError
-from spendgate.gate.events import Event, Listener
-from spendgate.gate.hold import Hold
 
 if TYPE_CHECKING:
     from spendgate.budgets.store.balances import StoredBudget
     from spendgate.budgets.store.store import Store
     from spendgate.budgets.store.tokens import Token
+    from spendgate.budgets.store.transaction import Posting
     from spendgate.metering.pricing.price import Price
 
 _LIMITS = tuple(Limit)
@@ -52,9 +52,10 @@ class Left(NamedTuple):
 
 
 class Budget(Balance):
-    """A call under it is held against it and all its ancestors, or against none. Only the gate changes its figures.
+    """That of a run, a block, a task or a token, a named budget, or a run's copy of one.
 
-    They are kept in this process, where nothing outside can raise a cap or lower the spend, unless it `is_named`.
+    A call under it is held against it and all its ancestors, or against none. Only the gate changes its figures. They
+    are kept in this process, where nothing outside can raise a cap or lower the spend, unless it `is_named`.
     """
 
     # Where its calls are kept.
@@ -97,7 +98,7 @@ class Budget(Balance):
         super().__init__(name, limits.caps, spent)
         self.parents = tuple(parents)
         self.holds: dict[Hold, None] = {}
-        self.listeners: tuple[Listener, ...] = ()
+        self.listeners: Mapping[Callable[[Any], None], type | UnionType] = {}  # Replaced, as other threads read it.
         self.deadline = limits.deadline
         self.clock = clock
         self.expires = None if limits.deadline is None else clock() + limits.deadline.total_seconds()
@@ -122,25 +123,19 @@ class Budget(Balance):
             return self.parents[0].step
         return (self._step_offset or 0) + self.spent.model_calls + self.held.model_calls + 1
 
-    @property
-    def is_within_allowance(self) -> bool:
-        return self.allowance is None or self.allowance.admits(self.spent.plus(self.held))
-
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
 
     def left(self, limit: Limit | None = None) -> Left | None:
         """The tightest limit along the chain, and whose it is: of this kind, or else of the kind that is most used."""
-        tightest: dict[Limit, Left] = {}
+        if limit is None:
+            return max(filter(None, map(self.left, _LIMITS)), key=attrgetter("share_spent"), default=None)
+        tightest = None
         for each in self.chain:
-            for kind in _LIMITS if limit is None else (limit,):
-                if (cap := each.caps[kind]) is not None:
-                    left = Left(each.name, kind, cap, each.spent[kind], max(0, each.held[kind]), each.resets)
-                    if kind not in tightest or left.room < tightest[kind].room:
-                        tightest[kind] = left
-        if len(tightest) > 1:
-            return max(tightest.values(), key=attrgetter("share_spent"))
-        return next(iter(tightest.values()), None)
+            if (cap := each.caps[limit]) is not None:
+                left = Left(each.name, limit, cap, each.spent[limit], max(0, each.held[limit]), each.resets)
+                tightest = left if tightest is None or left.room < tightest.room else tightest
+        return tightest
 
     def time_left(self) -> float | None:
         """Seconds until the nearest deadline along the chain; negative once it has passed."""
@@ -182,17 +177,64 @@ class Budget(Balance):
                 "start each process outside the block, and open one there under a shared named budget (parent=NAME)"
             )
 
-    def publish(self, event: Event) -> None:
+    def listen(self, listener: Callable[[Any], None], kinds: type | UnionType) -> None:
+        """Have it told of these kinds of event, for this budget and those inside it."""
+        self.listeners = {**self.listeners, listener: kinds}
+
+    def stop_listening(self, listener: Callable[[Any], None]) -> None:
+        self.listeners = {each: kinds for each, kinds in self.listeners.items() if each != listener}
+
+    def publish(self, event: object) -> None:
         for each in self.chain:
-            for listener in each.listeners:
-                listener(event)
+            for listener, kinds in each.listeners.items():
+                if isinstance(event, kinds):
+                    listener(event)
 
-    # Python delivers Ctrl-C only at a call or a loop. Neither of these two has one between its changes.
 
-    def add(self, hold: Hold) -> None:
-        self.held, self.holds[hold] = self.held.plus(hold.amount), None
+class Hold:
+    """A call's claim on each budget of `chain`, from the gate's grant to the one settlement that ends it.
 
-    def release(self, hold: Hold, charged: Amount) -> None:
-        if hold in self.holds:
-            self.held, self.spent = self.held.minus(hold.amount), self.spent.plus(charged)
-            del self.holds[hold]
+    The call may be sent with an output limit of `limit`. `capped` has those of dollars and tokens that a budget limits.
+    """
+
+    def __init__(
+        self,
+        chain: Sequence[Budget],
+        worst: Entry,
+        limit: int,
+        capped: Collection[Limit],
+        release: Callable[["Hold", Entry, Amount], None],
+    ) -> None:
+        self.chain, self.worst, self.limit, self.capped, self._release = chain, worst, limit, capped, release
+        self.amount = worst.amount
+        self.entry: Entry | None = None  # Set by the settlement.
+        self.released = False  # Every budget has been given that entry.
+        self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
+        self.store: Store | None = None
+        self.posting: Posting | None = None  # What that store has of it.
+        is_free = not self.amount.nano_usd and Limit.TOKENS not in capped
+        self.enforced_limit = limit if capped and not is_free else None  # None if no budget depends on the reply.
+
+    def settle(self, outcome: Outcome, *, overrun: bool = False, tool_calls: int = 0) -> Entry:
+        """Replace the hold by what happened. Only the first settlement counts, so any clean-up may call this.
+
+        An `overrun` is a reply that was cut off for passing its limit: a breach, though its cost is not known.
+        `tool_calls` are those in the reply that had no hold of their own, as no budget limits them.
+        """
+        if not self.released:
+            worst, state = self.worst, outcome.state
+            lines = worst.lines if state == "assumed" else outcome.lines
+            entry = self.entry or replace(
+                worst,
+                lines=lines or (Line(worst.lines[0].model, worst.lines[0].rates),),
+                state=state,
+                tool_calls=worst.tool_calls + tool_calls,
+                cut=outcome.hit_limit and worst.lowered_to is not None,
+                request_id=outcome.request_id,
+            )
+            charged = NOTHING if entry.state == "unsent" else entry.amount
+            is_over = any(charged[each] > self.amount[each] for each in self.capped)
+            is_breach = is_over or (overrun and entry.state == "assumed")
+            self._release(self, replace(entry, breach=True) if is_breach else entry, charged)
+        assert self.entry
+        return self.entry

@@ -1,19 +1,22 @@
 """What the gate tells the listeners of every budget in a call's chain. It never holds its lock while it does."""
 
-from collections.abc import Callable
-
 from spendgate.budgets.records import Entry
 from spendgate.budgets.value import Value
 from spendgate.errors import BudgetExceeded, SpendgateError
-from spendgate.gate.hold import Hold
+from spendgate.gate.budget import Hold
 
 
 class Held(Value, frozen=True):
     """A call has its hold. It is sent only after every listener has returned."""
 
     hold: Hold
-    waited_s: float  # For room. 0 if it never had to.
-    was_at_cap: bool  # It waited for a limit to be raised.
+
+
+class Waited(Value, frozen=True):
+    """A call that had to wait has its hold."""
+
+    seconds: float
+    at_cap: bool  # For a limit to be raised, and not only for calls in flight.
 
 
 class Settled(Value, frozen=True):
@@ -44,7 +47,3 @@ class WaitingAtCap(Value, frozen=True):
 
 class LimitsChanged(Value, frozen=True):
     budget: str
-
-
-Event = Held | Settled | Refused | StoppedUpstream | WaitingAtCap | LimitsChanged
-Listener = Callable[[Event], None]

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 from spendgate.budgets.records import ASSUMED, UNSENT, Entry, Outcome
 from spendgate.errors import BudgetExceeded, SpendgateError
 from spendgate.gate import upstream_stops
-from spendgate.gate.budget import Budget
+from spendgate.gate.budget import Budget, Hold
 from spendgate.gate.events import Refused
 from spendgate.gate.gate import GATE
-from spendgate.gate.hold import Hold
 from spendgate.gate.outages import OUTAGES, FreeRequest, Outage, UpstreamDown
 from spendgate.gate.reservation import Cramped, Place, Reservation
 from spendgate.gate.tools import ToolQuote

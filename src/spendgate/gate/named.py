@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from threading import Lock
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from spendgate.budgets.limits import NOTHING
 from spendgate.gate.budget import Budget
 
 if TYPE_CHECKING:  # A run without a named budget never loads the store.
-    from spendgate.budgets.store.balances import StoredBudget
     from spendgate.budgets.store.store import Store
     from spendgate.budgets.store.transaction import Transaction
 
@@ -37,36 +36,29 @@ def pinned_copy(named: Budget) -> Budget:
     return copy
 
 
-class Reading(NamedTuple):
-    """What one transaction says of some budgets: the named ones in their chains, and their tokens."""
+def read(store: Store, transaction: Transaction, budgets: Iterable[Budget]) -> Callable[[], float]:
+    """Read the named budgets in these budgets' chains, and their tokens.
 
-    store: Store
-    now: float
-    chains: dict[Budget, None]
-    found: dict[str, StoredBudget]
-    live_tokens: set[str]
+    Call the result under the gate's lock. It brings them all up to date, and returns the store's time.
+    """
+    chains = dict.fromkeys(each for budget in set(budgets) for each in budget.chain)
+    named = {each.name: each for each in chains if each.is_named}
+    found = transaction.lineages(named)
+    live_tokens = transaction.live_tokens([each.token.digest for each in chains if each.token])
+    named |= {name: named_budget(store, name) for name in found.keys() - named.keys()}
 
-    def apply(self) -> float:
-        """Bring those budgets up to date, under the gate's lock. Returns the store's time."""
-        named = {each.name: each for each in self.chains if each.is_named}
-        named |= {name: named_budget(self.store, name) for name in self.found.keys() - named.keys()}
+    def update() -> float:
         for name, budget in named.items():
-            budget.stored = stored = self.found.get(name)
+            budget.stored = stored = found.get(name)
             budget.parents = (named[stored.parent],) if stored and stored.parent else ()
             if stored:
-                balance = stored.balance
-                budget.caps, budget.spent, budget.held = balance.caps, balance.spent, balance.held
-                budget.resets = balance.resets
-        for each in self.chains:
-            each.token_has_ended = each.token is not None and each.token.digest not in self.live_tokens
+                now = stored.balance
+                budget.caps, budget.spent, budget.held, budget.resets = now.caps, now.spent, now.held, now.resets
+        for each in chains:
+            each.token_has_ended = each.token is not None and each.token.digest not in live_tokens
             pinned = None if each.is_named else each.stored
-            if pinned and self.now >= pinned.period.end and (stored := self.found.get(pinned.balance.name)):
+            if pinned and transaction.now >= pinned.period.end and (stored := found.get(pinned.balance.name)):
                 each.stored, each.spent, each.resets = stored, NOTHING, stored.period.resets
-        return self.now
+        return transaction.now
 
-
-def read(store: Store, transaction: Transaction, budgets: Iterable[Budget]) -> Reading:
-    chains = dict.fromkeys(each for budget in set(budgets) for each in budget.chain)
-    found = transaction.lineages([each.name for each in chains if each.is_named])
-    tokens = transaction.live_tokens([each.token.digest for each in chains if each.token])
-    return Reading(store, transaction.now, chains, found, tokens)
+    return update

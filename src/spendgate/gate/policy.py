@@ -7,7 +7,7 @@ from spendgate.budgets.admission import Balance
 from spendgate.budgets.limits import Amount, Caps
 from spendgate.gate import refusals
 from spendgate.gate.budget import Budget, Policy
-from spendgate.gate.hold import worst_entry
+from spendgate.gate.reservation import worst_entry
 
 if TYPE_CHECKING:
     from spendgate.metering.interface import Quote

@@ -11,13 +11,11 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from spendgate.budgets.limits import Limit
-from spendgate.budgets.value import replace
+from spendgate.budgets.records import Entry
 from spendgate.errors import BudgetExceeded
-from spendgate.gate.budget import Budget
-from spendgate.gate.hold import Hold, Release, worst_entry
+from spendgate.gate.budget import Budget, Hold
 
 if TYPE_CHECKING:
-    from spendgate.budgets.store.store import Store
     from spendgate.metering.interface import Quote
 
 _numbers = itertools.count()
@@ -34,13 +32,19 @@ class Place:
     """A call's place in the order of arrival. It keeps it when it tightens its bound, or is sent again."""
 
     def __init__(self) -> None:
-        self.number = next(_numbers)
-        self.since = time.monotonic()
-        self.waited = False
-        self.times_passed = 0
+        self.number, self.since = next(_numbers), time.monotonic()
+        self.waited, self.times_passed = False, 0
 
 
-@dataclass(eq=False, repr=False)
+def worst_entry(quote: "Quote", limit: int, step: int, at: float, **origin: Any) -> Entry:
+    """What is charged if nothing more is ever heard of the call."""
+    demand, lines = quote.demand, quote.worst_case(limit)
+    lowered_to, unpriced = limit if limit < demand.requested else None, demand.unpriced is not None
+    calls = demand.model_calls, demand.tool_calls
+    return Entry(step, at, quote.label, lines, "assumed", *calls, lowered_to, unpriced=unpriced, **origin)
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Reservation:
     """Made by `Gate.reserve`, which explains its fields. Await it, or block on `result`. Both raise any refusal."""
 
@@ -60,21 +64,25 @@ class Reservation:
     cancelled: bool = False
     line: Budget | None = None  # The budget whose holds it waits for.
     at_cap: bool = False  # It has had to wait for a limit to be raised.
+    due_at: float = 0  # When its worker decides it again, at the latest.
     _wake: Callable[[], object] | None = None
+
+    def __lt__(self, other: "Reservation") -> bool:
+        return self.place.number < other.place.number
 
     def chain(self) -> Sequence[Budget]:
         """The budgets to hold it against. It may not wait if its caller has a hold on one: it might wait for itself."""
         chain = self.budget.chain
         if self.held_upstream:
             chain = tuple(each for each in chain if not any(each in named.chain for named in self.held_upstream))
-        self.may_wait = self.may_wait and not any(own in each.holds for own in self.own_holds for each in chain)
+        if self.own_holds and any(own in each.holds for own in self.own_holds for each in chain):
+            self.may_wait = False
         return chain
 
-    def grant(self, chain: Sequence[Budget], limit: int, store: "Store | None", now: float, release: Release) -> Hold:
+    def grant(self, chain: Sequence[Budget], limit: int, now: float, release: Callable[..., None]) -> Hold:
         """Make its hold, and add that to each budget. Called under the gate's lock."""
         tags: dict[str, str] = {}
-        token = run = ""
-        capped = set()
+        token, run, capped = "", "", set()
         for each in reversed(chain):
             tags |= each.tags
             token, run = each.token.id if each.token else token, each.run_id or run
@@ -82,18 +90,14 @@ class Reservation:
                 capped.add(Limit.USD)
             if each.caps.tokens is not None or each.policy:
                 capped.add(Limit.TOKENS)
-        worst = worst_entry(self.quote, limit, self.budget.step, now)
-        worst = replace(worst, tags=tags, token=token, run=run, provider=self.provider)
-        hold, declared = Hold(worst, limit, capped, release), self.quote.demand.at(limit)
+        step = self.budget.step
+        worst = worst_entry(self.quote, limit, step, now, tags=tags, token=token, run=run, provider=self.provider)
+        hold, declared = Hold(chain, worst, limit, capped, release), self.quote.demand.at(limit)
         if hold.amount.nano_usd > declared.nano_usd or hold.amount.tokens > declared.tokens:
-            raise BudgetExceeded(f"refused at step {worst.step}: its worst case is above the bound that it declared")
+            raise BudgetExceeded(f"refused at step {step}: its worst case is above the bound that it declared")
         self.hold = hold
-        for each in chain:
-            each.add(hold)
-        if store:
-            journals = tuple(each.journal_id for each in chain if each.journal_id)
-            periods = tuple((each.name, each.stored.period.start) for each in chain if each.is_named and each.stored)
-            hold.store, hold.posting = store, store.posting(worst, hold.amount, journals, periods)
+        for each in chain:  # Python delivers Ctrl-C only at a call or a loop, so never between these two changes.
+            each.held, each.holds[hold] = each.held.plus(hold.amount), None
         return hold
 
     def resolve(self, answer: Hold | Exception | None) -> None:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from spendgate.gate.budget import Budget
 from spendgate.gate.reservation import Reservation
-from spendgate.gate.worker import Round, Worker, arrival
+from spendgate.gate.worker import Round, Worker
 
 if TYPE_CHECKING:
     from spendgate.budgets.store.store import Store
@@ -35,8 +35,8 @@ class Waiting(dict[Reservation, Worker]):
 
     def submit(self, reservation: Reservation, store: "Store | None") -> None:
         """Have that store's worker decide the call."""
-        self[reservation] = self.worker(store)
-        self.decide_again([reservation])
+        self[reservation] = worker = self.worker(store)
+        worker.decide_now(reservation)
 
     def keep(self, reservation: Reservation, store: "Store | None", line: Budget | None) -> None:
         """Leave the call waiting: in the line of a budget, or else for a raise."""
@@ -51,7 +51,7 @@ class Waiting(dict[Reservation, Worker]):
 
     def leave(self, reservation: Reservation) -> None:
         self._move(reservation, None)
-        del self[reservation]
+        self.pop(reservation, None)
 
     def decide_again(self, reservations: Iterable[Reservation]) -> None:
         for reservation in reservations:
@@ -66,7 +66,7 @@ class Waiting(dict[Reservation, Worker]):
         It may pass a call that has waited for a second, as the call in flight that this one waits for may be silent.
         """
         firsts = {budget: line[0] for budget in chain if (line := self.lines.get(budget))}
-        ahead = {budget: first.place for budget, first in firsts.items() if arrival(first) < arrival(reservation)}
+        ahead = {budget: first.place for budget, first in firsts.items() if first < reservation}
         for budget, place in ahead.items():
             if time.monotonic() - place.since < PASS_AFTER_S or place.times_passed >= MAX_PASSES:
                 return budget
@@ -80,11 +80,11 @@ class Waiting(dict[Reservation, Worker]):
         if old:
             line = self.lines.get(old, [])
             with suppress(ValueError):  # Ctrl-C came as it was joining.
-                del line[line.index(reservation, bisect_left(line, arrival(reservation), key=arrival))]
+                del line[line.index(reservation, bisect_left(line, reservation))]
             if not line:
                 self.lines.pop(old, None)
             self.room_freed([old])
         reservation.line = new
         if new:
             reservation.place.waited = True
-            insort(self.lines.setdefault(new, []), reservation, key=arrival)
+            insort(self.lines.setdefault(new, []), reservation)

@@ -1,7 +1,6 @@
 """The thread that decides for one store, or for the waiting calls of budgets that need none."""
 
 import heapq
-import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -22,10 +21,6 @@ _IDLE_S = 1.0
 Round = Callable[["Store | None", list[Reservation]], None]
 
 
-def arrival(reservation: Reservation) -> int:
-    return reservation.place.number
-
-
 class Worker:
     """All that arrives during one round is decided in the next, so calls share a transaction as load requires.
 
@@ -33,13 +28,9 @@ class Worker:
     """
 
     def __init__(self, store: "Store | None", lock: threading.RLock, decide: Round) -> None:
-        self._store = store
-        self._lock = lock
-        self._decide = decide
+        self._store, self._lock, self._decide = store, lock, decide
         self._due: dict[Reservation, None] = {}
-        self._timers: list[tuple[float, int, Reservation]] = []
-        self._numbers = itertools.count()
-        self._timer_of: dict[Reservation, int] = {}  # Its latest. Earlier ones no longer count.
+        self._timers: list[tuple[float, Reservation]] = []  # A heap. Only a call's latest counts.
         self._last_transaction = 0.0
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._running = threading.Lock()
@@ -50,9 +41,9 @@ class Worker:
         self.wake()
 
     def decide_in(self, reservation: Reservation, seconds: float) -> None:
-        self._timer_of[reservation] = number = next(self._numbers)
-        heapq.heappush(self._timers, (time.monotonic() + seconds, number, reservation))
-        if self._timers[0][2] is reservation:
+        reservation.due_at = time.monotonic() + seconds
+        heapq.heappush(self._timers, (reservation.due_at, reservation))
+        if self._timers[0][1] is reservation:
             self.wake()
 
     def wake(self) -> None:
@@ -65,11 +56,10 @@ class Worker:
         """Do what is due. Returns the seconds until more is, unless it is woken; None if nothing is."""
         with self._lock:
             while self._timers and self._timers[0][0] <= time.monotonic():
-                _, number, reservation = heapq.heappop(self._timers)
-                if self._timer_of.get(reservation) == number:
-                    del self._timer_of[reservation]
+                at, reservation = heapq.heappop(self._timers)
+                if at == reservation.due_at:
                     self._due[reservation] = None
-            due = sorted((each for each in self._due if not (each.cancelled or each.hold)), key=arrival)
+            due = sorted(each for each in self._due if not (each.cancelled or each.hold))
             self._due = {}
         if due:
             self._decide(self._store, due)

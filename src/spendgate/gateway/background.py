@@ -1,6 +1,5 @@
 """A run's gateway, on its own thread. It loads while the child starts; early calls wait in the socket's backlog."""
 
-import hmac
 import socket
 import threading
 from collections.abc import Callable
@@ -24,7 +23,7 @@ class BackgroundGateway:
         self._budget = budget
         self._upstreams = upstreams
         self._meter = meter
-        self._token = token.encode()
+        self._token = token
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self._stop_reader, self._stop_writer = socket.socketpair()
@@ -71,24 +70,21 @@ class BackgroundGateway:
 
         from spendgate.gateway.loop import warm_up
         from spendgate.gateway.proxy.intercept import Interceptor
-        from spendgate.gateway.server import Gateway
+        from spendgate.gateway.server import Gateway, only_token
 
         kind = Gateway
         if self._upstreams.server:
             from spendgate.gateway.remote import RemoteGateway
 
             kind = RemoteGateway
-        gateway = kind(self._upstreams, self._meter, self._authorize)
+        gateway = kind(self._upstreams, self._meter, only_token(self._token, self._budget))
         self.own_logins = gateway.own_logins
         if self._grace_s is None:
             warm_up(self._meter)
         await gateway.start(self._listener)
-        self._interceptor = Interceptor(gateway, self._token.decode())
+        self._interceptor = Interceptor(gateway, self._token)
         self._loaded.set()
         self._stop_reader.setblocking(False)
         await asyncio.get_running_loop().sock_recv(self._stop_reader, 1)
         await self._interceptor.stop()
         await gateway.stop(self._grace_s or 0)
-
-    async def _authorize(self, token: str) -> Budget | None:
-        return self._budget if hmac.compare_digest(token.encode(errors="replace"), self._token) else None

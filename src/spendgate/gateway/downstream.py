@@ -9,9 +9,10 @@ from aiohttp import web
 
 from spendgate.budgets.limits import Limit
 from spendgate.budgets.money import nano_down, parse_usd, usd_text
+from spendgate.budgets.records import Entry
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError, UsageError
 from spendgate.gate.budget import Budget
-from spendgate.gate.hold import Hold
+from spendgate.gate.exchange import Exchange
 from spendgate.gate.refusals import UnknownToken
 from spendgate.gate.upstream_stops import LOWERED, refusal_headers
 from spendgate.gateway.routes import Route
@@ -35,9 +36,9 @@ class Downstream:
     def __init__(self, request: web.BaseRequest, route: Route) -> None:
         self.request = request
         self.route = route
-        self.api = route.api
         self.budget: Budget | None = None  # Set once its token is known.
-        self.hold: Hold | None = None  # Set once its call has one.
+        self.exchange: Exchange | None = None  # Set once its call has been read.
+        self.refusal: SpendgateError | None = None  # Why its call was not sent, or its tool calls were withheld.
         self.next_chunk: Callable[[], Awaitable[bytes]] = request.content.readany
         self.wants_stream = False
         self.stream: web.StreamResponse | None = None  # Set once a status has been sent.
@@ -48,6 +49,11 @@ class Downstream:
     def gone(self) -> bool:
         transport = self.request.transport
         return transport is None or transport.is_closing()
+
+    @property
+    def entry(self) -> Entry | None:
+        """What its call was charged, once that has settled."""
+        return self.exchange.hold.entry if self.exchange and self.exchange.hold else None
 
     async def read(self) -> bytes:
         """The request's body, decompressed."""
@@ -78,12 +84,14 @@ class Downstream:
         if self.gone:
             raise ClientLeft
         takes_events = (
-            self.wants_stream and self.api != "bedrock" and (self.api != "gemini" or "sse" in self.route.query)
+            self.wants_stream
+            and self.route.api != "bedrock"
+            and (self.route.api != "gemini" or "sse" in self.route.query)
         )
         if takes_events and time.monotonic() >= self._next_sign_of_life:
             self._next_sign_of_life = time.monotonic() + _KEEPALIVE_S
             await self.begin(200, {"content-type": "text/event-stream", LOWERED: "maybe"})
-            await self.write(refusals.keepalive(self.api, self.request.headers.get("user-agent", "")))
+            await self.write(refusals.keepalive(self.route.api, self.request.headers.get("user-agent", "")))
 
     async def begin(self, status: int, headers: Mapping[str, str]) -> None:
         if self.stream is None:
@@ -116,35 +124,36 @@ class Downstream:
 
     def _with_our_headers(self, response: web.StreamResponse) -> web.StreamResponse:
         """Say what is left, and whether the output limit was lowered: here, or at a gateway nearer the provider."""
-        if self.hold and self.hold.worst.lowered_to is not None:
-            response.headers[LOWERED] = "yes"
-        elif self.hold:
-            response.headers.setdefault(LOWERED, "no")
+        headers = response.headers
+        if hold := self.exchange and self.exchange.hold:
+            headers[LOWERED] = headers.get(LOWERED, "no") if hold.worst.lowered_to is None else "yes"
         if self.budget and (left := self.budget.left(Limit.USD)):
             nano = left.amount
-            if theirs := response.headers.get(LEFT_HEADER):
+            if theirs := headers.get(LEFT_HEADER):
                 with suppress(UsageError):
                     nano = min(nano, nano_down(parse_usd(theirs, LEFT_HEADER)))
-            response.headers[LEFT_HEADER] = usd_text(nano)
+            headers[LEFT_HEADER] = usd_text(nano)
         return response
 
     async def _answer(self, reply: Reply, message: str) -> web.StreamResponse:
         """Give an error of our own: whole, or as the last event of a stream that has begun."""
         if self.stream is not None:
-            return await self.end(refusals.stream_error(self.api, self.route.path, message, query=self.route.query))
+            return await self.end(
+                refusals.stream_error(self.route.api, self.route.path, message, query=self.route.query)
+            )
         return self.whole(reply.status, reply.headers, reply.body)
 
     async def refuse(self, error: SpendgateError) -> web.StreamResponse:
         user_agent = self.request.headers.get("user-agent", "")
         if isinstance(error, UnknownToken):
-            reply = refusals.failure(self.api, 401, error.message)
+            reply = refusals.failure(self.route.api, 401, error.message)
         else:
-            reply = refusals.refusal(self.api, self.route.path, error, user_agent, streamed=self.wants_stream)
+            reply = refusals.refusal(self.route.api, self.route.path, error, user_agent, streamed=self.wants_stream)
         if isinstance(error, BudgetExceeded | DeadlineExceeded | UnknownToken):
             reply.headers.update(refusal_headers(error.message))
-        if self.hold and (entry := self.hold.entry) and entry.state != "unsent":  # Its tool calls are withheld.
+        if (entry := self.entry) and entry.state != "unsent":  # Its tool calls are withheld.
             reply.headers.update(refusal_headers(error.message, entry.lines))
         return await self._answer(reply, error.message)
 
     async def fail(self, status: int, message: str) -> web.StreamResponse:
-        return await self._answer(refusals.failure(self.api, status, message), message)
+        return await self._answer(refusals.failure(self.route.api, status, message), message)

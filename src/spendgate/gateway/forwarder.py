@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import aiohttp
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict, CIMultiDictProxy, istr
 from yarl import URL
 
 from spendgate.budgets.value import replace
@@ -36,12 +36,14 @@ NEVER_CONNECTED = (
 BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
 
 _ERROR = re.compile(rb'"error"(?!: ?null)')
-_PER_HOP = frozenset({
+_PER_HOP = tuple(map(istr, (
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer",
     "transfer-encoding", "upgrade", "content-length", "content-encoding",
-})  # fmt: skip
-_NOT_FORWARDED = _PER_HOP | {"host", "expect", "accept-encoding", "x-http-method-override", "x-http-method"}
-_NOT_FORWARDED |= {"x-spendgate-tags", "x-spendgate-run"}
+)))  # fmt: skip
+_NEVER_FORWARDED = _PER_HOP + tuple(
+    map(istr, ("host", "expect", "x-http-method-override", "x-http-method", "x-spendgate-tags", "x-spendgate-run"))
+)
+_NOT_FORWARDED = (*_NEVER_FORWARDED, istr("accept-encoding"))
 _LARGE_BYTES = 1024 * 1024
 _REMEMBERED_HOSTS = 256
 _PROBE_AFTER_S = 60
@@ -59,14 +61,10 @@ class Forwarder:
     def headers(self, route: Route, incoming: CIMultiDictProxy[str]) -> CIMultiDict[str]:
         """The client's headers, with the held key in place of our token. Only a run lets other credentials through."""
         if route.own_credential:
-            signed = "accept-encoding" in incoming.get("authorization", "")  # AWS's signature may cover it.
-            return _without(incoming, _NOT_FORWARDED - {"accept-encoding"} if signed else _NOT_FORWARDED)
-        tokens = [header for header, key in route.keys.items() if route.run_token in (None, key)]
-        headers = _without(incoming, _NOT_FORWARDED.union(tokens))
-        held = route.upstream.auth_headers(tokens[0])
-        # One token stands for all of a run's keys, and a provider's two keys may be meant for two different hosts.
-        asked_for = {header: held[header] for header in tokens if header in held and route.run_token}
-        headers.update(asked_for or held)
+            is_signed = "accept-encoding" in incoming.get("authorization", "")  # AWS's signature may cover it.
+            return _without(incoming, _NEVER_FORWARDED if is_signed else _NOT_FORWARDED)
+        headers = _without(incoming, _NOT_FORWARDED + route.token_headers)
+        headers.update(route.held_headers)
         return headers
 
     async def uneditable(self, route: Route, incoming: CIMultiDictProxy[str]) -> str:
@@ -162,9 +160,9 @@ def reply_headers(reply: aiohttp.ClientResponse, upstream: Upstream) -> CIMultiD
     return headers
 
 
-def _without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
+def _without(headers: CIMultiDictProxy[str], names: tuple[str, ...]) -> CIMultiDict[str]:
     kept = headers.copy()
-    for name in names.intersection(map(str.lower, kept)):
+    for name in filter(kept.__contains__, names):
         del kept[name]
     return kept
 

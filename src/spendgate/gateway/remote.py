@@ -5,6 +5,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from spendgate.budgets.value import replace
+from spendgate.gateway.downstream import Downstream
 from spendgate.gateway.forwarder import Forwarder
 from spendgate.gateway.routes import KEY_HEADERS, Route, base_url, route_at
 from spendgate.gateway.server import Authorize, Gateway
@@ -23,13 +24,14 @@ class RemoteGateway(Gateway):
         self._served = upstreams.server.upstreams()
         self._forwarder = _ServerForwarder(upstreams.egress, upstreams.server, self._served)
 
-    async def _answer(self, request: web.BaseRequest, route: Route) -> web.StreamResponse:
+    async def _answer(self, client: Downstream) -> web.StreamResponse:
+        request, route = client.request, client.route
         own = route.upstream
         if (served := self._served.get(own.provider.name)) and self._is_for_the_server(route):
             below = _whole_path(route).removeprefix(own.base_path)
             there = route_at(served, request.method, served.base_path + below, route.query, request.headers, None)
-            route = replace(there, run_token=route.run_token, keys=route.keys)
-        return await super()._answer(request, route)
+            client.route = replace(there, run_token=route.run_token, keys=route.keys, token_headers=route.token_headers)
+        return await super()._answer(client)
 
     def _is_for_the_server(self, route: Route) -> bool:
         """Not so a call with a credential of the program's own, which goes where it would have gone without us."""

@@ -5,6 +5,7 @@ A request comes to one of the gateway's base URLs, `[/t/TOKEN][/PROVIDER]/PATH`,
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from spendgate.budgets.value import Value
 from spendgate.metering.interface import Api
@@ -14,6 +15,7 @@ from spendgate.providers.provider import BEARER, Origin, Upstream
 from spendgate.providers.upstreams import Upstreams
 
 KEY_HEADERS = (BEARER, "x-api-key", "x-goog-api-key", "api-key")
+ROUTING_HEADERS = (*KEY_HEADERS, "anthropic-version")  # A route depends on no other.
 
 _ADDRESS = re.compile(r"(?:/t/([^/]+))?((?:/([^/]+)(?=/))?(.*))", re.DOTALL)
 
@@ -33,19 +35,31 @@ class Route(Value, frozen=True):
     own_credential: bool  # The program did not send our token, so its headers are forwarded as they came.
     is_free: bool  # One of the host's own free paths. Metering knows those of the API.
     refusal: str  # Why it cannot be sent, if it cannot.
+    token_headers: tuple[str, ...]  # Those that carried our token.
+    held_headers: dict[str, str]  # The held keys that go in their place.
     proxy: str | None = None  # The proxy that the program itself chose for this request.
 
     @property
     def forwards_a_key(self) -> bool:
         """Whether a credential of the program's own goes to the host."""
-        others = set(self.keys.values()) - {self.run_token}
-        return self.run_token is not None and (bool(others) or "key=" in self.query)
+        return self.run_token is not None and (len(self.keys) > len(self.token_headers) or "key=" in self.query)
 
 
 def base_url(gateway_url: str, upstream: Upstream, run_token: str | None = None) -> str:
     """What a client of this upstream takes as its base URL."""
     provider = upstream.provider
     return f"{gateway_url}{f'/t/{run_token}' if run_token else ''}/{provider.name}{provider.version_path}"
+
+
+@lru_cache(128)  # A client sends the same target and keys again and again.
+def find_route(
+    upstreams: Upstreams, method: str, target: str, intercepted: tuple[Origin, str] | None, *values: str | None
+) -> Route:
+    """`values` are those of `ROUTING_HEADERS`. `intercepted` has the host that it was sent to, and the run's token."""
+    headers = {name: value for name, value in zip(ROUTING_HEADERS, values, strict=True) if value is not None}
+    if intercepted:
+        return intercepted_route(upstreams, *intercepted, method, target, headers)
+    return route(upstreams, method, target, headers)
 
 
 def route(upstreams: Upstreams, method: str, target: str, headers: Mapping[str, str]) -> Route:
@@ -101,7 +115,13 @@ def route_at(
     is_free = upstream.is_free(method, path) or (own_credential and _is_beside_the_api(upstream, method, path))
     refusal = _refusal(upstream, is_free, wants_key=set(keys.values()) == {run_token})
     url = upstream.root_url + base_path
-    return Route(upstream, api, url, below, query, quirks, run_token, keys, own_credential, is_free, refusal)
+    tokens = tuple(header for header, key in keys.items() if run_token in (None, key))
+    held = upstream.auth_headers(tokens[0]) if tokens else {}
+    # One token stands for all of a run's keys, and a provider's two keys may be meant for two different hosts.
+    held = {header: held[header] for header in tokens if header in held and run_token} or held
+    return Route(
+        upstream, api, url, below, query, quirks, run_token, keys, own_credential, is_free, refusal, tokens, held
+    )
 
 
 def _is_beside_the_api(upstream: Upstream, method: str, path: str) -> bool:

@@ -1,6 +1,7 @@
 """The gateway: takes a provider's API from holders of a token, and forwards only what has been held."""
 
 import asyncio
+import hmac
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -31,16 +32,29 @@ from spendgate.gateway.forwarder import (
     unreachable,
     without_keys,
 )
-from spendgate.gateway.routes import Route, intercepted_route, route
+from spendgate.gateway.routes import ROUTING_HEADERS, Route, find_route
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter
 from spendgate.providers.provider import Origin
 from spendgate.providers.upstreams import Upstreams
 
-Authorize = Callable[[str], Awaitable[Budget | None]]
-"""The budget that a token may spend from, if any."""
+Authorize = Callable[[Route], Awaitable[Budget | None]]
+"""The budget that a request's token may spend from, if any."""
 
 _REMEMBERED_PLACES = 1024
+_RECOGNISED_BYTES = 512 * 1024  # A call that is sent again is recognised by so much of its end.
+
+
+def only_token(token: str, budget: Budget) -> Authorize:
+    """For a run's gateway, which has one token and one budget."""
+
+    async def authorize(route: Route) -> Budget | None:
+        for offered in [route.run_token] if route.run_token else route.keys.values():
+            if hmac.compare_digest(offered.encode(errors="replace"), token.encode()):
+                return budget
+        return None
+
+    return authorize
 
 
 class Gateway:
@@ -77,22 +91,25 @@ class Gateway:
         await self._forwarder.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._answer(request, route(self._upstreams, request.method, request.raw_path, request.headers))
+        return await self._answer(Downstream(request, self._route(request, request.raw_path)))
 
     async def handle_intercepted(
         self, request: web.BaseRequest, origin: Origin, run_token: str, proxy: str | None = None
     ) -> web.StreamResponse:
         """For a request that the holder of this token sent to a model host, perhaps through a proxy of its own."""
-        method, target = request.method, request.rel_url.raw_path_qs
-        route = intercepted_route(self._upstreams, origin, run_token, method, target, request.headers)
+        route = self._route(request, request.rel_url.raw_path_qs, (origin, run_token))
         if proxy and (route.own_credential or origin.scheme == "https"):  # It must not be able to read a held key.
             route = replace(route, proxy=proxy)
-        return await self._answer(request, route)
+        return await self._answer(Downstream(request, route))
 
-    async def _answer(self, request: web.BaseRequest, route: Route) -> web.StreamResponse:
-        client = Downstream(request, route)
+    def _route(self, request: web.BaseRequest, target: str, intercepted: tuple[Origin, str] | None = None) -> Route:
+        values = map(request.headers.get, ROUTING_HEADERS)
+        return find_route(self._upstreams, request.method, target, intercepted, *values)
+
+    async def _answer(self, client: Downstream) -> web.StreamResponse:
+        request, route = client.request, client.route
         try:
-            budget = await self._budget(client.route)
+            budget = await self._authorize(route)
             if budget is None:
                 raise UnknownToken
             client.budget = budget
@@ -102,17 +119,13 @@ class Gateway:
                 return await client.fail(426, "spendgate cannot meter a WebSocket; use HTTP")
             return await self._serve(client, budget)
         except (BadRequest, BudgetExceeded, DeadlineExceeded, UnknownToken) as error:
+            client.refusal = error if client.budget and not isinstance(error, BadRequest) else None
             return await client.refuse(error)
         except ClientLeft:
             return client.stream or web.Response(status=499)
         except SpendgateError as error:
+            client.refusal = error
             return await client.fail(503, f"the call was not sent: {error.message}")
-
-    async def _budget(self, route: Route) -> Budget | None:
-        for token in [route.run_token] if route.run_token else route.keys.values():
-            if budget := await self._authorize(token):
-                return budget
-        return None
 
     async def _serve(self, client: Downstream, budget: Budget) -> web.StreamResponse:
         incoming, route, body = client.request, client.route, await client.read()
@@ -128,14 +141,14 @@ class Gateway:
         request = Request(
             route.api, route.base_url, method, path, query, incoming.headers, body, route.quirks, uneditable
         )
-        exchange = None if route.is_free else await self._open(budget, request)
+        client.exchange = exchange = None if route.is_free else await self._open(budget, request)
         headers = self._forwarder.headers(route, incoming.headers)
         task = asyncio.current_task()
         assert task
         self._calls.add(task)
         try:
             if exchange:
-                body = await self._admit(client, exchange, body, headers)
+                body = await self._admit(client, exchange, body[-_RECOGNISED_BYTES:], headers)
             else:
                 await self._check_token(route)
             call = exchange.call if exchange else None
@@ -148,7 +161,8 @@ class Gateway:
         except NEVER_CONNECTED as error:
             if exchange:
                 exchange.never_connected()
-            budget.publish(Refused(failure := SpendgateError(unreachable(upstream, error))))
+            client.refusal = failure = SpendgateError(unreachable(upstream, error))
+            budget.publish(Refused(failure))
             return await client.fail(502, failure.message)
         except BROKEN as error:
             return await client.fail(502, f"the {upstream.name} upstream broke off ({type(error).__name__})")
@@ -173,7 +187,6 @@ class Gateway:
         free_request = partial(self._forwarder.free_request, client.route, headers)
         await exchange.ask_upstream(self._forwarder, headers, free_request)
         body = await exchange.admit(free_request)
-        client.hold = exchange.hold
         if client.gone or self._stopping:
             exchange.never_connected()
             await exchange.while_waiting()
@@ -208,7 +221,7 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
         if amended := exchange.amended(reply.status, body):
             return amended
         reader.feed(body)
-        body = await exchange.finish()
+        body, client.refusal = await exchange.finish(), reader.refusal
         return await (client.refuse(reader.refusal) if reader.refusal else _whole(client, reply, body))
 
     upstream = client.route.upstream
@@ -224,7 +237,8 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
         torn = True
     if reader.overrun:
         reply.close()
-    return await client.end(ready + errors_without_keys(await exchange.finish(), upstream), torn=torn)
+    rest, client.refusal = await exchange.finish(), reader.refusal
+    return await client.end(ready + errors_without_keys(rest, upstream), torn=torn)
 
 
 async def _pass_on(client: Downstream, reply: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -32,6 +32,7 @@ class RunLedger:
     - `allowance`, `facts`: set by the caller before `render`. The allowance is the most that this run can have spent.
     - `digest`: the seal, as of the last `render`.
     - `full`: why it can take no further call, if it cannot, as of the last `render`.
+    - `cut`: how many of its calls stopped at a lowered limit, as of the last `render`.
     - `is_readable`: whether that file is within the size that `check` reads.
 
     With `to_spend` false it only records, so it opens a ledger that a breach or its size has shut.
@@ -60,6 +61,7 @@ class RunLedger:
         self.allowance: Amount | None = None
         self.facts = RunFacts()
         self.digest = ""
+        self.cut = 0
         self.is_readable = True
 
         self._run_id, self._started, self._ended = run_id, started, "open"
@@ -143,6 +145,7 @@ class RunLedger:
             self._total = self._total.plus(entry.amount)
             self._providers.add(entry.provider)
             self._breaches += entry.breach
+            self.cut += entry.cut
             self._last_step = max(self._last_step, entry.step)
             for line in entry.lines:
                 if any(line.rates):

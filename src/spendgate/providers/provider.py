@@ -181,7 +181,7 @@ class Upstream:
         """The held keys, for a request whose token came in this header."""
         headers: dict[str, str] = {}
         for variable, key in self.keys.items():
-            header = self.provider.key_variables[variable] or token_header
+            header = self.provider.key_variables.get(variable) or token_header
             headers.setdefault(header, f"Bearer {key}" if header == BEARER else key)
         return headers
 

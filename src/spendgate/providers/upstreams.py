@@ -31,6 +31,7 @@ class Upstreams(Mapping[str, Upstream]):
     """As a mapping: for each provider's name, the address that its base URL on the gateway leads to."""
 
     server: "RemoteServer | None" = None  # Under `run --server`, where calls with the run's token go instead.
+    __hash__ = object.__hash__
 
     def __init__(
         self, environ: Mapping[str, str], config: Config, discovered: Discovered, *, uses_logins: bool

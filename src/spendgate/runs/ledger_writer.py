@@ -13,10 +13,9 @@ from spendgate.budgets.records import Entry
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, LedgerError
-from spendgate.gate.budget import Budget
-from spendgate.gate.events import Event, Held, Settled
+from spendgate.gate.budget import Budget, Hold
+from spendgate.gate.events import Held, Settled
 from spendgate.gate.gate import GATE
-from spendgate.gate.hold import Hold
 from spendgate.ledger import files
 from spendgate.ledger.facts import LimitRaise, RunFacts
 from spendgate.ledger.run import RunLedger
@@ -73,7 +72,7 @@ class LedgerWriter:
             raise unwritable_state(error) from error
         self._cleanup.callback(lambda: self.journal.close(remove=self._written is None))
         self.write(copy=True)
-        budget.listeners += (self._hear,)
+        budget.listen(self._hear, Held | Settled)
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._keep, name="spendgate-ledger", daemon=True)
@@ -96,7 +95,7 @@ class LedgerWriter:
             self._thread.join()
         with self._cleanup, self._writing:
             with GATE.lock, self._lock:
-                self._budget.listeners = tuple(each for each in self._budget.listeners if each != self._hear)
+                self._budget.stop_listening(self._hear)
                 self._ended |= self._in_flight | self._budget.holds
                 self._in_flight.clear()
                 self._enter_ended()
@@ -110,7 +109,7 @@ class LedgerWriter:
         """Let go of the ledger as it is."""
         self._cleanup.close()
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: Held | Settled) -> None:
         with self._lock:
             if isinstance(event, Held) and not event.hold.entry:
                 self.journal.write(CallHeld(id(event.hold), event.hold.worst))

@@ -18,7 +18,7 @@ from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, StoreError, UsageError
 from spendgate.gate import named
 from spendgate.gate.budget import Budget
-from spendgate.gate.events import Event, Held, LimitsChanged, Refused, Settled, StoppedUpstream, WaitingAtCap
+from spendgate.gate.events import LimitsChanged, Refused, StoppedUpstream, Waited, WaitingAtCap
 from spendgate.gate.gate import GATE
 from spendgate.ledger.facts import BindingLimit, RunFacts
 from spendgate.runs.status_file import StatusFile
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 CLOSED = BudgetExceeded(
     "refused: this budget has been closed; make the call before its block ends, or open a new one", {"limit": "closed"}
 )
+
+_Noted = WaitingAtCap | LimitsChanged | Waited | StoppedUpstream | Refused
 
 
 class Run:
@@ -45,11 +47,10 @@ class Run:
         self.last_refusal: SpendgateError | None = None  # By a limit.
         self.last_failure: SpendgateError | None = None  # Any other reason why a call was not sent.
         self.upstream_reason = ""  # Why a spendgate gateway upstream last refused a call.
-        self.cut = 0  # Replies that stopped at a limit which was lowered.
         self.closed = False
         self._awaited: BudgetExceeded | None = None  # What a call has waited at, with no more room since.
         self._lock = threading.RLock()
-        budget.listeners += (self._hear,)
+        budget.listen(self._hear, _Noted)
 
     @property
     def breach(self) -> BudgetExceeded | None:
@@ -90,17 +91,15 @@ class Run:
         elif store:
             store.flush()
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: _Noted) -> None:
         if isinstance(event, WaitingAtCap):
             self._awaited = event.error
-        elif isinstance(event, LimitsChanged) or (isinstance(event, Held) and event.was_at_cap):
+        elif isinstance(event, LimitsChanged) or (isinstance(event, Waited) and event.at_cap):
             self._awaited = None
-        elif isinstance(event, Held) and event.waited_s:
+        elif isinstance(event, Waited):
             with self._lock:
                 facts = self.facts
-                self.set_facts(waited_calls=facts.waited_calls + 1, waited_s=round(facts.waited_s + event.waited_s, 3))
-        elif isinstance(event, Settled) and event.entry.cut:
-            self.cut += 1
+                self.set_facts(waited_calls=facts.waited_calls + 1, waited_s=round(facts.waited_s + event.seconds, 3))
         elif isinstance(event, StoppedUpstream):
             with self._lock:
                 facts, self.upstream_reason = self.facts, event.reason or self.upstream_reason
@@ -211,9 +210,9 @@ def named_parents(store: "Store", names: Sequence[str], *, pin: bool) -> list[Bu
         for name in names:
             if admin.find_budget(transaction, name) is None and not admin.create_children(transaction, [name]):
                 raise StoreError(f"there is no budget named {name!r}; `spendgate budget set NAME` creates one")
-        reading = named.read(store, transaction, budgets)
+        update = named.read(store, transaction, budgets)
         with GATE.lock:
-            reading.apply()
+            update()
             lineage = list(dict.fromkeys(each for budget in budgets for each in budget.chain))
             return [*lineage, *map(named.pinned_copy, lineage)] if pin else budgets
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
-from multidict import CIMultiDict
 
 from spendgate.budgets.store.connections import between_transactions, database_at, open_store
 from spendgate.budgets.store.store import Store
@@ -17,7 +16,7 @@ from spendgate.budgets.store.tokens import Token, viewing_key
 from spendgate.budgets.value import replace
 from spendgate.errors import SpendgateError, StoreError
 from spendgate.gate.budget import Budget
-from spendgate.gate.events import Event, Refused, Settled
+from spendgate.gate.events import Held, Refused, Settled
 from spendgate.gate.exchange import Exchange, open_exchange
 from spendgate.gate.named import named_budget
 from spendgate.gate.refusals import UnknownToken
@@ -27,9 +26,9 @@ from spendgate.gateway.routes import Route
 from spendgate.gateway.server import Gateway
 from spendgate.gateway.service.access import TokenLookup
 from spendgate.gateway.service.attribution import attribute
-from spendgate.gateway.service.call_log import CallLog, LoggedCall
+from spendgate.gateway.service.call_log import CallLog, log_line
 from spendgate.gateway.service.decoder import Decoder
-from spendgate.gateway.service.large_calls import SMALL_BYTES, LargeExchange, SharedExchange, is_large
+from spendgate.gateway.service.large_calls import LargeExchange, SharedExchange, is_large
 from spendgate.gateway.service.metrics import Metrics
 from spendgate.gateway.service.notices import OperatorNotices
 from spendgate.gateway.service.pages import Pages
@@ -54,7 +53,8 @@ _STORE_DOWN = "spendgate cannot use its store just now, so it lets nothing throu
 _LAST_FLUSH_S = 5.0
 _STOPPING = "the gateway is shutting down; try again"
 _STDOUT = 1
-_CALL = web.RequestKey("call", LoggedCall)
+_CUT_OFF = 499  # The status that is logged for a request that shutdown cut off.
+_TOKEN_REMEMBERED_S = 5.0
 
 
 def _suspend() -> None:
@@ -88,6 +88,8 @@ class Service(Gateway):
         self._refusals = RecentRefusals()
         self._metrics = Metrics(self._log, self._keys, room)
         self._access = TokenLookup(lookups)
+        # By token. The gate checks it again in the transaction that admits each call.
+        self._lately_live: dict[str, Budget] = {}
         self._pages = Pages(self._store, archive, self._access, self._metrics, self._keys, self._refusals, self._offer)
         self._notices.configure(upstreams)
 
@@ -166,31 +168,39 @@ class Service(Gateway):
                 request = request.clone(headers=kept)
             except UnicodeError:
                 return web.json_response({"error": {"message": "a header is not UTF-8; leave it out"}}, status=400)
-        started = time.monotonic()
-        call = request[_CALL] = LoggedCall()
+        client, at, status = Downstream(request, self._route(request, request.raw_path)), time.time(), _CUT_OFF
         try:
-            answer = await super().handle(request)
-            call.status = answer.status
+            answer = await self._answer(client)
+            status = answer.status
             return answer
         finally:
-            call.seconds = time.monotonic() - started
-            self._metrics.answered(call.status, call.seconds)
-            self._log.add(call)
+            seconds = time.monotonic() - client.arrived
+            self._metrics.answered(status, seconds)
+            self._log.add(log_line(client, at, status, seconds))
 
-    async def _budget(self, route: Route) -> Budget | None:
+    async def _budget_of(self, route: Route) -> Budget | None:
         # A token in the path would end up in logs, and is how `run` lets an agent's own login through.
-        return None if route.run_token else await super()._budget(route)
+        for secret in () if route.run_token else route.keys.values():
+            if budget := self._lately_live.get(secret) or await self._look_up(secret):
+                return budget
+        return None
 
-    async def _budget_of(self, secret: str) -> Budget | None:
-        """What a token spends under. It has no limits of its own."""
+    async def _look_up(self, secret: str) -> Budget | None:
         try:
-            token = await self._access.lately_live(viewing_key(secret))
+            token = await self._access.live(viewing_key(secret))
         except StoreError as error:
             raise self._hidden(error) from None
         if token is None or token.read_only:
             return None
-        budget = Budget(token.budget, parents=[named_budget(self._store, token.budget)])
+        self._lately_live[secret] = budget = self._budget_for(token)
+        asyncio.get_running_loop().call_later(_TOKEN_REMEMBERED_S, self._lately_live.pop, secret, None)
+        return budget
+
+    def _budget_for(self, token: Token) -> Budget:
+        """What a token spends under. It has no limits of its own."""
+        budget = Budget(token.budget, parents=[named := named_budget(self._store, token.budget)])
         budget.token, budget.tags = token, token.tags
+        budget.listen(partial(self._hear, named), Held | Settled | Refused)
         return budget
 
     async def _check_token(self, route: Route) -> None:
@@ -199,23 +209,19 @@ class Service(Gateway):
                 return
         raise UnknownToken
 
-    def _hear(self, call: LoggedCall, named: Budget, event: Event) -> None:
-        call.hear(event)
+    def _hear(self, named: Budget, event: Held | Settled | Refused) -> None:
         self._metrics.hear(event)
         self._refusals.hear(named, event)
-        if alerter := self._notices.alerter:
+        if (alerter := self._notices.alerter) and not isinstance(event, Held):
             alerter.hear(named, event)
         if isinstance(event, Settled) and event.entry.breach:
             self._notices.tell("a provider billed a call above its hold; it is booked in full and marked as a breach")
-        elif isinstance(event, Refused) and type(event.error) is SpendgateError:  # It could not reach the provider.
-            self._notices.tell_seldom(call.provider, event.error.message)
 
     async def _serve(self, client: Downstream, budget: Budget) -> web.StreamResponse:
-        route, call = client.route, client.request[_CALL]
-        call.token, call.provider = budget.token, route.upstream.name
-        budget.listeners += (partial(self._hear, call, budget.parents[0]),)
-        if served.TAGS_HEADER in client.request.headers or served.RUN_HEADER in client.request.headers:
-            attribute(budget, client.request.headers)
+        route, headers, token = client.route, client.request.headers, budget.token
+        assert token
+        if served.TAGS_HEADER in headers or served.RUN_HEADER in headers:
+            attribute(budget := self._budget_for(token), headers)
         if not route.upstream.is_set_up:
             provider = route.upstream.provider
             remedy = next((f"its operator can set {name}" for name in provider.key_variables), "use another provider")
@@ -227,8 +233,7 @@ class Service(Gateway):
         if "_token=" in route.query:
             fields = [field for field in route.query.split("&") if not field.startswith(_ACCOUNT_FIELDS)]
             client.route = replace(route, query="&".join(fields))
-        assert budget.token
-        upload = Upload(self._room, budget.token.digest, client.request)
+        upload = Upload(self._room, token.digest, client.request)
         client.next_chunk = upload.next_chunk
         try:
             answer = await super()._serve(client, budget)
@@ -236,23 +241,19 @@ class Service(Gateway):
             raise self._hidden(error) from None
         finally:
             upload.close()
-        if call.entry:  # A key may lack the right to list models, and still work.
-            self._keys.answered(call.provider, answer)
+        name = route.upstream.name
+        if (entry := client.entry) and entry.model_calls:  # A key may lack the right to list models, and still work.
+            self._keys.answered(name, answer)
+        if type(client.refusal) is SpendgateError:  # It could not reach the provider.
+            self._notices.tell_seldom(name, client.refusal.message)
         if answer.status == 401:  # The provider's own words would blame the token, and may quote part of the key.
-            return await client.fail(
-                401, f"{call.provider} rejects this gateway's key, not your token; tell its operator"
-            )
+            return await client.fail(401, f"{name} rejects this gateway's key, not your token; tell its operator")
         return answer
 
     async def _open(self, budget: Budget, request: Request) -> Exchange | None:
         if is_large(request):
             return await LargeExchange.open(budget, self._meter, request, self._decoder)
         return open_exchange(budget, self._meter, request, SharedExchange)
-
-    async def _admit(self, client: Downstream, exchange: Exchange, sent: bytes, headers: CIMultiDict[str]) -> bytes:
-        client.request[_CALL].model = exchange.call.model
-        # It is hashed to recognise a resent call, which its end is enough for.
-        return await super()._admit(client, exchange, sent[-SMALL_BYTES:], headers)
 
     def _hidden(self, error: StoreError) -> StoreError:
         """Where the store is, and what ails it, is for the operator alone."""

@@ -11,10 +11,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from spendgate.budgets.money import usd_text
-from spendgate.budgets.records import Entry
-from spendgate.budgets.store.tokens import Token
-from spendgate.errors import SpendgateError
-from spendgate.gate.events import Event, Refused, Settled
+from spendgate.gateway.downstream import Downstream
 
 MAX_UNWRITTEN = 20_000
 _WRITE_S = 0.02
@@ -23,45 +20,26 @@ _LAST_WRITE_S = 2.0
 _encode = msgspec.json.Encoder().encode
 
 
-class LoggedCall:
-    """What is known of one request, filled in as it goes."""
-
-    token: Token | None = None
-    provider = ""
-    model = ""
-    entry: Entry | None = None
-    refusal: SpendgateError | None = None
-    status = 499  # Stays so if the request is cut off at shutdown.
-    seconds = 0.0
-
-    def __init__(self) -> None:
-        self.at = time.time()
-
-    def hear(self, event: Event) -> None:
-        if isinstance(event, Settled) and event.entry.model_calls:
-            self.entry = event.entry
-        elif isinstance(event, Refused):
-            self.refusal = event.error
-
-    def line(self) -> bytes:
-        fields: dict[str, object] = {
-            "time": datetime.fromtimestamp(self.at, UTC),
-            "status": self.status,
-            "seconds": round(self.seconds, 3),
-        }
-        if token := self.token:
-            fields |= {"budget": token.budget, "token": token.id, "tags": token.tags, "provider": self.provider}
-        if self.model:
-            fields["model"] = self.model
-        if entry := self.entry:
-            amount = entry.amount
-            fields |= {"model": entry.lines[0].model, "state": entry.state, "usd": usd_text(amount.nano_usd)}
-            fields |= {"tokens": amount.tokens, "tags": entry.tags}
-            rare = {"run": entry.run, "request_id": entry.request_id, "cut": entry.cut, "breach": entry.breach}
-            fields |= {name: value for name, value in rare.items() if value}
-        if error := self.refusal:  # Not its message, which may quote the request.
-            fields |= {"refused": error.code, "limit": error.details.get("limit"), "by": error.details.get("budget")}
-        return _encode(fields) + b"\n"
+def log_line(client: Downstream, at: float, status: int, seconds: float) -> bytes:
+    fields: dict[str, object] = {
+        "time": datetime.fromtimestamp(at, UTC),
+        "status": status,
+        "seconds": round(seconds, 3),
+    }
+    if token := client.budget and client.budget.token:
+        fields.update(budget=token.budget, token=token.id, tags=token.tags, provider=client.route.upstream.name)
+    if (entry := client.entry) and entry.model_calls:
+        nano_usd, tokens, *_ = entry.amount
+        fields.update(model=entry.lines[0].model, state=entry.state, usd=usd_text(nano_usd), tokens=tokens)
+        fields["tags"] = entry.tags
+        for name in ("run", "request_id", "cut", "breach"):
+            if value := getattr(entry, name):
+                fields[name] = value
+    elif client.exchange:
+        fields["model"] = client.exchange.call.model
+    if error := client.refusal:  # Not its message, which may quote the request.
+        fields.update(refused=error.code, limit=error.details.get("limit"), by=error.details.get("budget"))
+    return _encode(fields) + b"\n"
 
 
 class CallLog:
@@ -70,30 +48,30 @@ class CallLog:
     def __init__(self, descriptor: int) -> None:
         self.dropped = 0
         self._descriptor = descriptor
-        self._calls: deque[LoggedCall] = deque(maxlen=MAX_UNWRITTEN)
-        self._has_calls = threading.Event()
+        self._lines: deque[bytes] = deque(maxlen=MAX_UNWRITTEN)
+        self._has_lines = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="spendgate-log", daemon=True)
         self._thread.start()
 
-    def add(self, call: LoggedCall) -> None:
-        self.dropped += len(self._calls) == MAX_UNWRITTEN
-        self._calls.append(call)
-        if not self._has_calls.is_set():
-            self._has_calls.set()
+    def add(self, line: bytes) -> None:
+        self.dropped += len(self._lines) == MAX_UNWRITTEN
+        self._lines.append(line)
+        if not self._has_lines.is_set():
+            self._has_lines.set()
 
     def close(self) -> None:
         self._is_closed = True
-        self._has_calls.set()
+        self._has_lines.set()
         self._thread.join(_LAST_WRITE_S)
 
     def _work(self) -> None:
-        while not self._is_closed or self._calls:
+        while not self._is_closed or self._lines:
             if not self._is_closed:
-                self._has_calls.wait()
+                self._has_lines.wait()
                 time.sleep(_WRITE_S)
-                self._has_calls.clear()
-            self._write([self._calls.popleft().line() for _ in range(len(self._calls))])
+                self._has_lines.clear()
+            self._write([self._lines.popleft() for _ in range(len(self._lines))])
 
     def _write(self, lines: list[bytes]) -> None:
         unwritten = b"".join(lines)

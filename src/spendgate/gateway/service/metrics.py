@@ -8,9 +8,9 @@ from prometheus_client.core import GaugeMetricFamily
 
 from spendgate.budgets.limits import Limit
 from spendgate.errors import BudgetExceeded, DeadlineExceeded
-from spendgate.gate.events import Event, Held, Refused, Settled
+from spendgate.gate.budget import Hold
+from spendgate.gate.events import Held, Refused, Settled
 from spendgate.gate.gate import GATE
-from spendgate.gate.hold import Hold
 from spendgate.gateway.service.call_log import CallLog
 from spendgate.gateway.service.provider_keys import KeyHealth
 from spendgate.gateway.service.tree import BudgetView
@@ -47,7 +47,7 @@ class Metrics:
         self._seconds = Histogram("spendgate_request_seconds", "Time to answer", buckets=_SECONDS, registry=registry)
         self._by_status, self._by_state = cache(self._requests.labels), cache(self._calls.labels)
 
-    def hear(self, event: Event) -> None:
+    def hear(self, event: Held | Settled | Refused) -> None:
         if isinstance(event, Held):
             self.in_flight.add(event.hold)
             if event.hold.entry:  # Its caller left just as it was granted.
@@ -58,7 +58,7 @@ class Metrics:
                 self._by_state(event.entry.state).inc(event.entry.model_calls)
             if event.entry.breach:
                 self._breaches.inc()
-        elif isinstance(event, Refused) and isinstance(error := event.error, BudgetExceeded | DeadlineExceeded):
+        elif isinstance(error := event.error, BudgetExceeded | DeadlineExceeded):
             self._refusals.labels(error.details.get("limit", error.code)).inc()
 
     def answered(self, status: int, seconds: float) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spendgate.budgets.limits import Limit
 from spendgate.errors import BudgetExceeded
 from spendgate.gate.budget import Budget
-from spendgate.gate.events import Event, Held, Refused
+from spendgate.gate.events import Held, Refused, Settled
 from spendgate.ledger.facts import BindingLimit
 
 _BY_SETTING = {limit.setting: limit for limit in Limit}
@@ -24,7 +24,7 @@ class RecentRefusals:
         self._by_budget: dict[str, LastRefusal] = {}
         self._lock = threading.Lock()
 
-    def hear(self, budget: Budget, event: Event) -> None:
+    def hear(self, budget: Budget, event: Held | Settled | Refused) -> None:
         if isinstance(event, Held) and self._by_budget and event.hold.amount.model_calls:
             with self._lock:
                 for each in budget.chain:

@@ -34,9 +34,9 @@ def read_tree(store: Store, top: str, *, with_descendants: bool) -> list[BudgetV
         some = places[start : start + _BUDGETS_A_TRANSACTION]
         part = {named.named_budget(store, name): (parent, depth) for name, parent, depth in some}
         with store.transaction() as transaction:
-            reading = named.read(store, transaction, part)
+            update = named.read(store, transaction, part)
             with GATE.lock:
-                reading.apply()
+                update()
                 views += [_view(budget, *place) for budget, place in part.items() if budget.stored]
     return views
 

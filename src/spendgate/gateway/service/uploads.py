@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 
 from aiohttp import web
 
@@ -22,21 +21,21 @@ class BodyRoom:
     def __init__(self, total_mb: int) -> None:
         self.total_bytes = total_mb << 20
         self.used_bytes = 0
-        self._by_token: Counter[str] = Counter()
+        self._by_token: dict[str, int] = {}
 
     def take(self, token: str, size: int) -> None:
-        is_own = self._by_token[token] + size > self.total_bytes // 2
+        own_bytes = self._by_token.get(token, 0) + size
+        is_own = own_bytes > self.total_bytes // 2
         if is_own or self.used_bytes + size > self.total_bytes:
             whose = f"{self.total_bytes >> 21} MB for one token" if is_own else f"{self.total_bytes >> 20} MB"
             raise SpendgateError(f"the requests under way would pass this gateway's {whose}; try again shortly")
-        self._by_token[token] += size
+        self._by_token[token] = own_bytes
         self.used_bytes += size
 
     def give_back(self, token: str, size: int) -> None:
         self.used_bytes -= size
-        self._by_token[token] -= size
-        if not self._by_token[token]:
-            del self._by_token[token]
+        if own_bytes := self._by_token.pop(token, 0) - size:
+            self._by_token[token] = own_bytes
 
 
 class Upload:
@@ -61,13 +60,13 @@ class Upload:
                 limits = f"{SILENCE_S:.0f} s without a byte, or {LONGEST_UPLOAD_S:.0f} s in all"
                 raise BadRequest(f"the upload has stalled ({limits}); {COST_NOTHING}", {"status": 408}) from None
         self._read += len(chunk)
-        self._grow_to(min(self._read, MAX_BODY_BYTES))
+        if self._read > self._taken:
+            self._grow_to(min(self._read, MAX_BODY_BYTES))
         return chunk
 
     def close(self) -> None:
         self._room.give_back(self._token, self._taken)
 
     def _grow_to(self, size: int) -> None:
-        if size > self._taken:
-            self._room.take(self._token, size - self._taken)
-            self._taken = size
+        self._room.take(self._token, size - self._taken)
+        self._taken = size

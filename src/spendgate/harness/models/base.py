@@ -5,8 +5,7 @@ from typing import NamedTuple, Protocol
 
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.records import Entry
-from spendgate.gate.budget import Budget
-from spendgate.gate.hold import Hold
+from spendgate.gate.budget import Budget, Hold
 from spendgate.harness.values import ModelRequest, ModelResponse
 
 

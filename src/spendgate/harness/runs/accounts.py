@@ -11,9 +11,8 @@ from spendgate.budgets.records import Entry
 from spendgate.budgets.store.url import Location
 from spendgate.errors import BudgetExceeded, RunBlocked
 from spendgate.gate import refusals
-from spendgate.gate.budget import Budget
+from spendgate.gate.budget import Budget, Hold
 from spendgate.gate.gate import GATE
-from spendgate.gate.hold import Hold
 from spendgate.harness.clock import Clock, SystemClock
 from spendgate.harness.runs.state import Progress, Runs, SqliteRuns
 from spendgate.harness.values import Usage

@@ -7,10 +7,9 @@ from typing import Any, Literal
 
 from spendgate.budgets.records import Entry
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, Unmeterable
-from spendgate.gate.budget import Budget
-from spendgate.gate.events import Event, Held, Settled
+from spendgate.gate.budget import Budget, Hold
+from spendgate.gate.events import Held, Settled
 from spendgate.gate.gate import GATE
-from spendgate.gate.hold import Hold
 from spendgate.harness.app import App
 from spendgate.harness.clock import Clock
 from spendgate.harness.hooks.events import STRENGTH, Block, Continue, HookAnswer
@@ -34,7 +33,7 @@ class ActiveRun:
         self.envelope = Envelope(progress, task, run.budget, clock)
         self.trace: MutableSequence[TraceEvent] = []
         self.budget = run.budget
-        self.budget.listeners += (self._hear,)
+        self.budget.listen(self._hear, Held | Settled)
         self._in_flight: set[Hold] = set()
         self.checkpoint: Any = None  # A resumable runner keeps its JSON state here, and gets it back as `resume`.
         self.can_wait = False
@@ -46,7 +45,7 @@ class ActiveRun:
         self.accepted: Any = _NOTHING_YET
         self.cut: BudgetExceeded | None = None  # Why a reply was cut short.
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: Held | Settled) -> None:
         if isinstance(event, Held) and not event.hold.entry:
             self._in_flight.add(event.hold)
         elif isinstance(event, Settled):
@@ -54,7 +53,7 @@ class ActiveRun:
 
     def stop_tallying(self) -> None:
         """Calls that are still in flight count at their whole hold."""
-        self.budget.listeners = tuple(each for each in self.budget.listeners if each != self._hear)
+        self.budget.stop_listening(self._hear)
         for hold in self._in_flight.copy():
             self._tally(hold)
 
@@ -74,15 +73,15 @@ class ActiveRun:
     def client_budget(self) -> Budget:
         """What instrumented clients spend from. Each of their calls leaves its usage in the trace."""
 
-        def note(event: Event) -> None:
-            if isinstance(event, Settled) and (entry := event.entry).state != "unsent":
+        def note(event: Settled) -> None:
+            if (entry := event.entry).state != "unsent":
                 if entry.model_calls:
                     self.note_usage(entry, None)
                 if entry.cut:
                     self.cut = accounts.cut_short(self.budget.caps.nano_usd is not None, entry.step, entry.lowered_to)
 
         budget = Budget(self.budget.name, parents=[self.budget])
-        budget.listeners = (note,)
+        budget.listen(note, Settled)
         return budget
 
     def note_usage(self, entry: Entry, response: ModelResponse | None) -> ModelResponse:

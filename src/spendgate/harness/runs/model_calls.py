@@ -3,7 +3,7 @@
 from spendgate.budgets.admission import Demand
 from spendgate.budgets.limits import Limit
 from spendgate.errors import BudgetExceeded, ModelRefusal, SpecError
-from spendgate.gate.hold import Hold
+from spendgate.gate.budget import Hold
 from spendgate.harness.hooks.events import HookAnswer, ModelRequestEvent, ModelResponseEvent, Retry
 from spendgate.harness.hooks.middleware import blocked, interruption
 from spendgate.harness.models.base import Backend
