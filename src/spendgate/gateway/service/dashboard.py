@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from spendgate.budgets.periods import zone_named
 from spendgate.budgets.store.history import BudgetHistory
 from spendgate.gate.budget import Left
 from spendgate.gateway.service.activity import read_activity
-from spendgate.gateway.service.recent_refusals import RecentRefusals
+from spendgate.gateway.service.recent_refusals import LastRefusal
 from spendgate.gateway.service.tree import BudgetView
 from spendgate.ledger.cells import exact_money, money
 from spendgate.ledger.report.chart import chart, local_time
@@ -55,8 +55,13 @@ def _script() -> str:
     return files(__package__).joinpath("templates", "live.js").read_text(encoding="utf-8")
 
 
-def dashboard(tree: Sequence[BudgetView], history: BudgetHistory, refusals: RecentRefusals) -> dict[str, object]:
-    """The values for `dashboard.html`, less those of the reader's session."""
+def dashboard(
+    tree: Sequence[BudgetView], history: BudgetHistory, refusals: Mapping[str, LastRefusal]
+) -> dict[str, object]:
+    """The values for `dashboard.html`, less those of the reader's session.
+
+    `refusals` are those of calls under the top of the tree, by the budget that refused them.
+    """
     rows, activity = [_row(view, refusals) for view in tree], read_activity(history)
     top, zone, per = rows[0], zone_named(history.settings.timezone), history.settings.per
     balance = top.view.balance
@@ -102,7 +107,7 @@ def dashboard(tree: Sequence[BudgetView], history: BudgetHistory, refusals: Rece
     }
 
 
-def _row(view: BudgetView, refusals: RecentRefusals) -> TreeRow:
+def _row(view: BudgetView, refusals: Mapping[str, LastRefusal]) -> TreeRow:
     balance = view.balance
     own = [
         Left(view.name, limit, cap, balance.spent[limit], max(0, balance.held[limit]), balance.resets)
@@ -115,17 +120,17 @@ def _row(view: BudgetView, refusals: RecentRefusals) -> TreeRow:
     return TreeRow(view, own, inherited, refusing)
 
 
-def _refuses(left: Left, refusals: RecentRefusals) -> bool:
+def _refuses(left: Left, refusals: Mapping[str, LastRefusal]) -> bool:
     """Whether it is used up, or would refuse again the last call that it was asked for."""
-    last = refusals.of(left.budget)
+    last = refusals.get(left.budget)
     return left.spent >= left.cap or bool(last and last.limit is left.limit and last.needed > left.amount)
 
 
-def _notice(rows: Sequence[TreeRow], refusals: RecentRefusals, history: BudgetHistory) -> Notice:
+def _notice(rows: Sequence[TreeRow], refusals: Mapping[str, LastRefusal], history: BudgetHistory) -> Notice:
     top = rows[0]
     if left := top.refusing:
         text = _standing(left)
-        if (last := refusals.of(left.budget)) and last.limit is left.limit and left.amount:
+        if (last := refusals.get(left.budget)) and last.limit is left.limit and left.amount:
             when = local_time(last.at, zone_named(history.settings.timezone), "%H:%M:%S")
             text += f", and a call at {when} needed {_quantity(left.limit, last.needed, noun=True)}"
         label = "Tool calls are being refused" if left.limit is Limit.TOOL_CALLS else "Calls are being refused"

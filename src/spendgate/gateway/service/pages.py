@@ -88,15 +88,16 @@ class Pages:
                 return views
             raise UnknownToken  # Its budget has just been removed.
 
+        def report(token: Token) -> dict[str, object]:
+            return dashboard.dashboard(tree(token), read_history(archive, token.budget), refusals.under(token.budget))
+
         self._access = access
         self._metrics = metrics
         self._keys = keys
         self._offer = offer
         self._balances = _Reader("balance", lambda token: msgspec.json.encode(tree_data(tree(token), token.read_only)))
         self._figures = _Reader("metrics", lambda token: metrics.of_budgets(tree(token)))
-        self._dashboards = _Reader(
-            "report", lambda token: dashboard.dashboard(tree(token), read_history(archive, token.budget), refusals)
-        )
+        self._dashboards = _Reader("report", report)
         self._handlers: dict[str, Handler] = {
             "/": self._sign_in,
             "/health": self._health,
