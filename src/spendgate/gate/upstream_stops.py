@@ -1,24 +1,28 @@
 """How a gateway tells a run behind it that it refused a call or cut a reply, and how that run reads it."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
 import msgspec
 
-from spendgate.budgets.records import Line, Outcome
+from spendgate.budgets.limits import Limit
+from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.budgets.value import replace
 from spendgate.gate.events import StoppedUpstream
+from spendgate.metering.bodies import as_object, as_text, decode
 
 REFUSED = "x-spendgate-refused"  # Why, percent-encoded.
 BILLED = "x-spendgate-billed"  # What a reply that it withheld had cost.
 LOWERED = "x-spendgate-lowered"  # Of the output limit: "yes", "no", or "maybe" for a stream that began while it waited.
-TAIL_BYTES = 4096  # Enough for the error that ends a stream.
+TAIL_BYTES = 8192  # Enough for the error that ends a stream, which may have its message twice.
 
 _LONGEST_REASON = 600
-# Inside a JSON string, such as a model's text, these quotes would be escaped.
-_LAST_EVENT = re.compile(rb'"message":("(?:(?:budget exhausted|refused) at step |(spendgate cut))(?:[^"\\]|\\.)*")')
+_REFUSAL = ("budget exhausted at step ", "refused at step ")
+_CUT = "spendgate cut "
+# What precedes the payload of our exception frame for Bedrock. No JSON has these bytes.
+_EXCEPTION = b"\x07\x00\x09exception"
+_CHECKSUM_BYTES = 4
 
 
 def refusal_headers(reason: str, billed: tuple[Line, ...] = ()) -> dict[str, str]:
@@ -36,11 +40,28 @@ def read_stop(
             if lines and all(min(*line.counts, *line.rates, line.nano_usd) >= 0 for line in lines):
                 outcome = Outcome("settled", lines)
         return StoppedUpstream(False, unquote(headers[REFUSED])[:_LONGEST_REASON]), outcome
-    if ending := _LAST_EVENT.search(tail):
-        with suppress(msgspec.DecodeError, UnicodeError):
-            return StoppedUpstream(bool(ending[2]), msgspec.json.decode(ending[1])[:_LONGEST_REASON]), outcome
-    lowered = headers[LOWERED]
+    lowered, message = headers[LOWERED], _last_error(tail)
+    if message.startswith((*_REFUSAL, _CUT)):
+        # A stream of only an error reads as free, but the upstream may have withheld the provider's first event.
+        # Only one that began while it waited for room can have been refused unsent.
+        if outcome.state == "rejected" and (lowered != "maybe" or Limit.TOOL_CALLS.setting in message):
+            outcome = replace(ASSUMED, request_id=outcome.request_id)
+        return StoppedUpstream(message.startswith(_CUT), message[:_LONGEST_REASON]), outcome
     is_short = sum(line.output_tokens for line in outcome.lines) < limit
     if outcome.hit_limit and (lowered == "yes" or (lowered == "maybe" and is_short)):
         return StoppedUpstream(True, ""), replace(outcome, hit_limit=False)  # It did not reach our own limit.
     return None, outcome
+
+
+def _last_error(tail: bytes) -> str:
+    """The message of the `error` at the top of a stream's last event. What a model writes is never at the top."""
+    if _EXCEPTION in tail:
+        event = tail.rpartition(_EXCEPTION)[2][:-_CHECKSUM_BYTES]
+    elif tail.endswith(b"]"):  # Gemini's array. An error inside an element is followed by more, and does not decode.
+        event = tail[tail.rfind(b'{"error":') : -1]
+    else:
+        event = tail.rstrip().rpartition(b"\n")[2].removeprefix(b"data:")
+    try:
+        return as_text(as_object(as_object(decode(event)).get("error")).get("message"))
+    except (ValueError, RecursionError):
+        return ""
