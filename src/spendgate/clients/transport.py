@@ -72,8 +72,8 @@ class _Metering(ABC):
 
             with _closing_on_error(exchange):
                 exchange.blocking = self.blocking
-                await exchange.ask_upstream(inner, request.headers, free_request)
                 try:
+                    await exchange.ask_upstream(inner, request.headers, free_request)
                     body = await exchange.admit(free_request)
                 except UpstreamDown as error:
                     return _unavailable(exchange, request, error)

@@ -2,21 +2,25 @@
 
 The gateway nearest the provider always charges. One further in asks its upstream which budgets it holds, and leaves
 those out if both use the same store. Only that answer can make it leave one out, never anything that a client sends.
+
+If a host that is known to be a gateway does not answer, the call is not sent. To any other it is sent, and charged.
 """
 
 import os
+import re
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
-from cachetools import TTLCache
+from cachetools import LRUCache
 
 from spendgate.gate.budget import Budget
 from spendgate.gate.gate import GATE
 from spendgate.gate.named import named_budget
-from spendgate.gate.outages import FreeRequest
+from spendgate.gate.outages import FreeRequest, UpstreamDown
 
 if TYPE_CHECKING:
     from spendgate.budgets.store.store import Store
@@ -25,10 +29,20 @@ PATH = "/spendgate/budgets"
 _PATIENCE_S = 10.0
 _REMEMBERED_S = 60.0
 _CREDENTIALS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+_TOKEN = re.compile(r"sg-[0-9a-f]{48}")  # A run's, or one from `token create`.
+_IS_INSIDE_A_RUN = "SPENDGATE_RUN" in os.environ  # Then a call with any key may be intercepted.
+# From a gateway that cannot answer just now, or from a proxy in front of it. 0 is no answer at all.
+_FAILURES = frozenset({0, 408, 429, 502, 503, 504, *range(520, 531)})
 
 InThread = Callable[[Callable[[], list[Budget]]], Awaitable[list[Budget]]]
 
-_known: "WeakKeyDictionary[object, TTLCache[tuple[object, ...], list[Budget]]]" = WeakKeyDictionary()
+
+class _KeptAnswer(NamedTuple):
+    held: list[Budget]
+    good_until: float
+
+
+_known: "WeakKeyDictionary[object, LRUCache[tuple[object, ...], _KeptAnswer]]" = WeakKeyDictionary()
 
 
 class HeldBudgets(msgspec.Struct, frozen=True):
@@ -49,18 +63,35 @@ def own_holds(budget: Budget) -> list[HeldBudgets]:
     return [HeldBudgets(store.owner, names)]
 
 
+def has_token(base_url: str, headers: Mapping[str, str]) -> bool:
+    """Whether a request carries a token of spendgate's, which only a gateway takes."""
+    for name in _CREDENTIALS:
+        if name in headers and "sg-" in headers[name] and _TOKEN.search(headers[name]):
+            return True
+    return "sg-" in base_url and bool(_TOKEN.search(base_url))
+
+
 def may_be_spendgate(base_url: str, headers: Mapping[str, str]) -> bool:
-    return "SPENDGATE_RUN" in os.environ or "sg-" in "".join([base_url, *(headers.get(n, "") for n in _CREDENTIALS)])
+    return _IS_INSIDE_A_RUN or has_token(base_url, headers)
 
 
-async def ask(request: FreeRequest) -> list[HeldBudgets]:
-    return _decoded(*await request(PATH, b"", _PATIENCE_S))
+async def ask(request: FreeRequest, is_spendgate: bool = False) -> list[HeldBudgets]:
+    return await _answer(request, is_spendgate) or []
 
 
-def _decoded(status: int, body: bytes) -> list[HeldBudgets]:
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(body, type=list[HeldBudgets])[:16] if status == 200 else []
-    return []
+async def _answer(request: FreeRequest, is_spendgate: bool) -> list[HeldBudgets] | None:
+    """None if the question failed. Raises `UpstreamDown` instead where the upstream is known to be spendgate."""
+    status, body = await request(PATH, b"", _PATIENCE_S)
+    if status in _FAILURES and is_spendgate:
+        raise UpstreamDown(
+            "the spendgate gateway upstream did not say which budgets it charges "
+            f"({f'status {status}' if status else 'no answer'}), so one could be charged twice; "
+            "check that gateway and its store, and try again"
+        )
+    if status == 200:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(body, type=list[HeldBudgets])[:16]
+    return None if status in _FAILURES or status == 500 else []
 
 
 async def held_upstream(
@@ -69,20 +100,23 @@ async def held_upstream(
     """The named budgets that the upstream charges for a call with these headers.
 
     It is asked only if it may be spendgate. Its answer is kept for this HTTP `client` alone, as another may reach the
-    same address by another way.
+    same address by another way. It is known to be spendgate by a token, or by the budgets in its last answer.
     """
     if not may_be_spendgate(base_url, headers):
         return []
+    key = (store, base_url, *map(headers.get, _CREDENTIALS))
     with GATE.lock:
-        known = _known.setdefault(client, TTLCache(256, _REMEMBERED_S))
-        held = known.get(key := (store, base_url, *map(headers.get, _CREDENTIALS)))
-    if held is None:
-        status, body = await request(PATH, b"", _PATIENCE_S)
-        answer = _decoded(status, body)
-        held = await in_thread(lambda: _in_store(store, answer)) if answer else []
-        if 0 < status < 500:  # To remember a failure would charge the next calls twice.
-            with GATE.lock:
-                known[key] = held
+        if (known := _known.get(client)) is None:
+            known = _known[client] = LRUCache(256)
+        kept = known.get(key)
+    if kept and time.monotonic() < kept.good_until:
+        return kept.held
+    answer = await _answer(request, has_token(base_url, headers) or bool(kept and kept.held))
+    if answer is None:  # To remember a failure would charge the next calls twice.
+        return []
+    held = await in_thread(lambda: _in_store(store, answer)) if answer else []
+    with GATE.lock:
+        known[key] = _KeptAnswer(held, time.monotonic() + _REMEMBERED_S)
     return held
 
 
