@@ -44,7 +44,7 @@ def serve(network, spendgate, tmp_path, monkeypatch):
     monkeypatch.setenv("SPENDGATE_STORE", str(tmp_path / "store.db"))
 
     def start(env):
-        service = network.start("spendgate", "serve", env=env)
+        service = network.start("spendgate", "serve", "--cloud", "bedrock", "--cloud", "vertex", env=env)
         assert "serving" in service.stderr.readline()
         return client
 

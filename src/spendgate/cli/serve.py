@@ -14,6 +14,7 @@ from spendgate.cli._prices import add_price_flags, meter_from
 from spendgate.errors import UsageError
 from spendgate.gateway.loop import run_loop
 from spendgate.gateway.service.app import Service
+from spendgate.gateway.service.cloud_accounts import CLOUD_VARIABLES
 from spendgate.gateway.service.setup import served_names, served_upstreams, with_env_file
 from spendgate.gateway.service.uploads import DEFAULT_TOTAL_MB, LEAST_TOTAL_MB, BodyRoom
 from spendgate.providers.served import PriceFlags
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(
             f"--bodies-mb must be at least {LEAST_TOTAL_MB}, so that a token has room for the largest body"
         )
-    read = partial(served_upstreams, dict(os.environ), args.env_file)
+    read = partial(served_upstreams, dict(os.environ), args.env_file, args.cloud)
     upstreams, flags = read(), PriceFlags(args.price, args.max_output, args.allow, args.service_tier)
     store = lasting_store_url(args.store or with_env_file({}, args.env_file).get("SPENDGATE_STORE"))
     hide_from_children(["SPENDGATE_STORE", *upstreams.held_keys])
@@ -63,6 +64,15 @@ def _parser() -> Parser:
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="0 takes any free one (default: %(default)s)")
     parser.add_argument("--store", metavar="URL", help="where budgets and tokens are kept")
     parser.add_argument("--env-file", metavar="FILE", help="keys as NAME=VALUE lines, which win over the environment")
+    parser.add_argument(
+        "--cloud",
+        action="append",
+        default=[],
+        type=str.lower,
+        choices=CLOUD_VARIABLES,
+        metavar="NAME",
+        help=f"serve one of {', '.join(CLOUD_VARIABLES)} on this machine's login; may be repeated",
+    )
     parser.add_argument(
         "--grace", default="30s", metavar="TIME", help="how long calls may take to settle at shutdown (default: 30s)"
     )

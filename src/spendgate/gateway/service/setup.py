@@ -1,6 +1,6 @@
 """What `serve` reads when it starts, and again on SIGHUP: keys, providers, prices and where alerts go."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, date, datetime
 from io import StringIO
 from pathlib import Path
@@ -8,15 +8,18 @@ from pathlib import Path
 from msgspec import Raw
 
 from spendgate.errors import UsageError
+from spendgate.gateway.service.cloud_accounts import upstreams_with_clouds
 from spendgate.metering.pricing.table import saved_path
 from spendgate.providers.config import MAX_BYTES
-from spendgate.providers.upstreams import Upstreams, read_upstreams
+from spendgate.providers.upstreams import Upstreams
 
 
-def served_upstreams(environ: Mapping[str, str], env_file: str | None) -> Upstreams:
-    upstreams = read_upstreams(with_env_file(environ, env_file))
+def served_upstreams(environ: Mapping[str, str], env_file: str | None, clouds: Collection[str]) -> Upstreams:
+    upstreams = upstreams_with_clouds(with_env_file(environ, env_file), clouds)
     if not served_names(upstreams):
-        raise UsageError("there is no provider to serve; set a key, such as OPENAI_API_KEY or ANTHROPIC_API_KEY")
+        raise UsageError(
+            "there is no provider to serve; set a key, such as OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --cloud"
+        )
     return upstreams
 
 

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Mapping, MutableMapping
 from datetime import UTC
 from typing import Any
+from urllib.parse import unquote
 
+from spendgate.errors import CredentialError
 from spendgate.providers.clouds.renewal import CredentialSource, RenewedCredential
 from spendgate.providers.provider import BEARER
 
@@ -21,6 +23,7 @@ _ENTRA = CredentialSource(
     "Azure", "azure", "Renew them where spendgate runs, as with `az login`, or export a key there"
 )
 _WITHOUT_PROJECT = re.compile(r"(/v1(?:beta1)?)(?=/publishers/google/models/[^/]*:)")
+_PROJECT = re.compile(r"(?<=/projects/)[^/]*")
 
 _Fetch = Callable[[], tuple[dict[str, str], float]]
 
@@ -54,24 +57,43 @@ class EntraSigner(_OAuthSigner):
 
 
 class GoogleSigner(_OAuthSigner):
+    """It also keeps a token to the operator's project, as the operator's credential may reach others."""
+
     def __init__(self, project: str, location: str) -> None:
         super().__init__(_GOOGLE, _google_headers)
         self._project, self._location = project, location
+        self.base_url = ""  # The operator's own address. A project that it names is left as it is.
 
     async def sign(
         self, method: str, url: str, headers: MutableMapping[str, str], body: bytes, *, for_token: bool
     ) -> str:
+        if not for_token:
+            return url
+        address, _, query = url.partition("?")
+        address = self._in_our_project(address)
+        # `$userProject` chooses the project that is billed, as the header `x-goog-user-project` does.
+        fields = [field for field in query.split("&") if "project" not in unquote(field.partition("=")[0]).lower()]
         # An API key serves only Gemini, and is used only where no project is set.
-        if not for_token or ("x-goog-api-key" in headers and not self._project and "/publishers/google/" in url):
-            return url
-        for name in ("x-goog-api-key", "x-goog-user-project"):
-            while name in headers:
-                del headers[name]
-        headers.update(await self._headers.get())
-        if not self._project:
-            return url
-        # A client that takes our token for an API key leaves the project out.
-        return _WITHOUT_PROJECT.sub(rf"\1/projects/{self._project}/locations/{self._location}", url, count=1)
+        if "x-goog-api-key" not in headers or self._project or "/publishers/google/" not in address:
+            for name in ("x-goog-api-key", "x-goog-user-project"):
+                while name in headers:
+                    del headers[name]
+            headers.update(await self._headers.get())
+        return f"{address}?{'&'.join(fields)}".removesuffix("?")
+
+    def _in_our_project(self, address: str) -> str:
+        own = self.base_url if address.startswith(f"{self.base_url}/") else ""
+        chosen = address[len(own) :]
+        if self._project:
+            # A client that takes our token for an API key leaves the project out.
+            chosen = _WITHOUT_PROJECT.sub(rf"\1/projects/{self._project}/locations/{self._location}", chosen, count=1)
+            return own + _PROJECT.sub(self._project, chosen)
+        if _PROJECT.search(chosen):
+            raise CredentialError(
+                "the call names a Google Cloud project, which only the operator may choose. "
+                "Export GOOGLE_CLOUD_PROJECT where spendgate runs"
+            )
+        return address
 
 
 def _until(expiry: float) -> float:
