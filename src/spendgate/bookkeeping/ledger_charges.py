@@ -25,7 +25,7 @@ def ledger_charges(paths: Iterable[str], span: Period, warnings: list[str]) -> I
         verdict = history.verdict
         if verdict.at_most_nano is None or verdict.at_most_nano > verdict.spent.nano_usd:
             warnings.append(f"{path} has a run that has not closed, and may have spent more than its rows say")
-        elif not verdict.passes:
+        if not verdict.passes:
             warnings.append(f"{path} does not pass `spendgate check`; run that to see why")
         for entry in seen.new_in(history):
             if span.start <= entry.at < span.end:
