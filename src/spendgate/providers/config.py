@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
+from spendgate.budgets.text_files import read_text
 from spendgate.budgets.value import replace
 from spendgate.errors import UsageError
 from spendgate.metering.interface import Api
@@ -48,27 +49,22 @@ def read_config(environ: Mapping[str, str]) -> Config:
     """The file may be missing, unless SPENDGATE_CONFIG names it."""
     path = config_path(environ)
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and not environ.get(VARIABLE):
+        text = read_text(path, MAX_BYTES, f"correct that, or name a file in {VARIABLE}")
+    except UsageError as error:
+        if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError) and not environ.get(VARIABLE):
             return Config(path)
-        raise UsageError(f"cannot read {path}: {error.strerror}; correct that, or name a file in {VARIABLE}") from None
+        raise
     try:
-        return _config(path, _parsed(content))
+        return _config(path, _parsed(text))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _parsed(content: bytes) -> dict[str, Any]:
+def _parsed(text: str) -> dict[str, Any]:
     import tomllib
 
-    if len(content) > MAX_BYTES:
-        raise UsageError(f"it is larger than {MAX_BYTES >> 20} MB; check that it is the right file")
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeError:
-        raise UsageError("it is not UTF-8; save it in that encoding") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         cause = "nested too deeply" if isinstance(error, RecursionError) else error
         raise UsageError(f'it is not valid TOML: {cause}. Write each setting as in url = "https://…"') from None

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from datetime import UTC, date, datetime
 from io import StringIO
-from pathlib import Path
 
 from msgspec import Raw
 
+from spendgate.budgets.text_files import read_text
 from spendgate.errors import UsageError
 from spendgate.gateway.service.cloud_accounts import upstreams_with_clouds
 from spendgate.metering.pricing.table import saved_path
@@ -42,18 +42,9 @@ def with_env_file(environ: Mapping[str, str], path: str | None) -> dict[str, str
         return dict(environ)
     from dotenv.parser import parse_stream
 
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB; check that it is the right file")
-        text = content.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path!r}: {error.strerror}; check --env-file") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8; save it in that encoding") from None
+    text = read_text(path, MAX_BYTES, "check --env-file")
     variables = dict(environ)
-    for binding in parse_stream(StringIO(text, newline=None)):
+    for binding in parse_stream(StringIO(text)):
         if binding.key and binding.value is not None and binding.key.isidentifier():
             variables[binding.key] = binding.value
         elif binding.error or binding.key:

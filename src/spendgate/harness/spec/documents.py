@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
+from spendgate.budgets import text_files
 from spendgate.errors import SpecError
 
 MAX_FILE_BYTES = 256 * 1024
@@ -104,20 +105,7 @@ def dotted(keys: Keys) -> str:
 
 
 def read_text(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise SpecError(f"{file} is larger than {MAX_FILE_BYTES // 1024} KiB; split it or shorten it")
-        text = data.decode("utf-8-sig")
-    except OSError as error:
-        raise SpecError(f"can't read {file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SpecError(f"{file}:{line} is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise SpecError(f"{file} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text_files.read_text(file, MAX_FILE_BYTES, "check its path", SpecError)
 
 
 def read_yaml(layer: Layer) -> SpecNode:
