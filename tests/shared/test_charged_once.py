@@ -161,3 +161,12 @@ def test_only_a_whole_token_shows_a_gateway():
     assert upstream_holds.has_token(f"http://127.0.0.1:1/t/{token}/openai/v1", {})
     assert upstream_holds.has_token("https://spend.example.com/v1", {"x-api-key": token})
     assert not upstream_holds.has_token("https://llm-sg-1.example.com/v1", {"authorization": "Bearer sk-Asg-b"})
+
+
+def test_a_gateway_in_between_passes_on_a_failed_question(serve, spendgate, fake, store):
+    inside = ["spendgate", "run", "--budget", "day", "--ledger", "run.md", "--", sys.executable, "-c", ONE_CALL]
+    with relay(serve(store, env=fake.env).url, [502]) as url:
+        env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": new_token(store, "day")}
+        result = spendgate("run", "--max-usd", "1", "--", *inside, env=env)
+    assert (len(fake.calls), settled(store)) == (1, fake.bill), result.stderr
+    assert "did not say which budgets" in result.stderr

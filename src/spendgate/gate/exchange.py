@@ -73,7 +73,12 @@ class Exchange:
     async def ask_upstream(self, client: object, headers: Mapping[str, str], request: FreeRequest) -> None:
         """Before `admit`: learn which named budgets another gateway, nearer the provider, charges this call to."""
         if store := next((each.store for each in self.budget.chain if each.is_named), None):
-            self._held_upstream = await held_upstream(store, client, self.base_url, headers, request, self._in_thread)
+            try:
+                held = await held_upstream(store, client, self.base_url, headers, request, self._in_thread)
+            except UpstreamDown as error:
+                self.budget.publish(Refused(error))
+                raise
+            self._held_upstream = held
 
     async def admit(self, request: FreeRequest) -> bytes:
         """Get a hold, and return the body that it covers. From then on the call is taken to be billed.

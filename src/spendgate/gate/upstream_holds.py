@@ -75,7 +75,7 @@ def may_be_spendgate(base_url: str, headers: Mapping[str, str]) -> bool:
     return _IS_INSIDE_A_RUN or has_token(base_url, headers)
 
 
-async def ask(request: FreeRequest, is_spendgate: bool = False) -> list[HeldBudgets]:
+async def ask(request: FreeRequest, is_spendgate: bool) -> list[HeldBudgets]:
     return await _answer(request, is_spendgate) or []
 
 

@@ -203,7 +203,8 @@ class Gateway:
         held = await asyncio.to_thread(upstream_holds.own_holds, budget)
         headers = self._forwarder.headers(route, client.request.headers)
         if upstream_holds.may_be_spendgate(route.base_url, headers) and not route.refusal:
-            held += await upstream_holds.ask(partial(self._forwarder.free_request, route, headers))
+            request = partial(self._forwarder.free_request, route, headers)
+            held += await upstream_holds.ask(request, upstream_holds.has_token(route.base_url, headers))
         return web.Response(body=msgspec.json.encode(held), content_type="application/json")
 
     async def _waiting(self, client: Downstream, place: Place, sent: bytes) -> None:

@@ -27,6 +27,7 @@ from spendgate.gateway.server import Gateway
 from spendgate.gateway.service.access import TokenLookup
 from spendgate.gateway.service.attribution import attribute
 from spendgate.gateway.service.call_log import CallLog, log_line
+from spendgate.gateway.service.cloud_accounts import CLOUD_VARIABLES
 from spendgate.gateway.service.decoder import Decoder
 from spendgate.gateway.service.large_calls import LargeExchange, SharedExchange, is_large
 from spendgate.gateway.service.metrics import Metrics
@@ -225,6 +226,8 @@ class Service(Gateway):
         if not route.upstream.is_set_up:
             provider = route.upstream.provider
             remedy = next((f"its operator can set {name}" for name in provider.key_variables), "use another provider")
+            if provider.name in CLOUD_VARIABLES:
+                remedy = f"its operator can pass --cloud {provider.name}"
             return await client.fail(403, f"this gateway has no {provider.name} key; {remedy}")
         if route.is_free:  # These are about the account, which is the operator's.
             client.route = route = replace(route, is_free=False)
