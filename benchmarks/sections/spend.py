@@ -12,7 +12,7 @@ from benchmarks import stores
 from benchmarks.lab import SPENDGATE, Lab, Unavailable, peak_memory_mb
 from benchmarks.tables import TARGET_HEADINGS, figure, table, target
 from spendgate import NamedBudgets
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.budgets.store.connections import open_store
 from spendgate.budgets.store.store import Store

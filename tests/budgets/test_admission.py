@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spendgate.budgets.admission import Balance, Demand, Granted, NoRoom, Wait, decide
-from spendgate.budgets.limits import Amount, Caps
+from spendgate.budgets.amounts import Amount, Caps
 from spendgate.budgets.value import replace
 
 # One nano-dollar an output token and free input, so that a cap reads as room.

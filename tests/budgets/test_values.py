@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spendgate.budgets.amounts import Limits, dollars, nano_up, parse_usd
 from spendgate.budgets.durations import format_duration, parse_duration
-from spendgate.budgets.limits import Limits
-from spendgate.budgets.money import dollars, nano_up, parse_usd
 from spendgate.budgets.records import Line, Rates
 from spendgate.errors import UsageError
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from spendgate.budgets.admission import Demand
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.budgets.records import ASSUMED, UNSENT, Line, Outcome
 from spendgate.budgets.store.sqlite import Sqlite
 from spendgate.budgets.store.store import Store

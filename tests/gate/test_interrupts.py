@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import spendgate
-from spendgate.budgets.limits import NOTHING
+from spendgate.budgets.amounts import NOTHING
 from spendgate.testing import FakeCore, Request
 from tests.gateway.live_run import CHAT, value
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.budgets.store.sqlite import Sqlite
 from spendgate.budgets.store.store import Store
 from spendgate.runs.run import open_run

@@ -11,7 +11,7 @@ from decimal import Decimal
 import httpx2
 import pytest
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.runs import control
 from spendgate.runs.raising import RaiseRequest
 from spendgate.runs.run import open_run
@@ -207,7 +207,7 @@ def test_a_raise_that_cannot_be_changes_nothing(start, spendgate, tmp_path):
 
 ORPHAN = """
 import os, subprocess, sys, time
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.runs import control, raising, status_file
 done, report = os.pipe()
 if os.fork() == 0:

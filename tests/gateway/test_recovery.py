@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 from spendgate import budget
-from spendgate.budgets.limits import UNLIMITED
+from spendgate.budgets.amounts import UNLIMITED
 from spendgate.ledger import files
 from spendgate.ledger.run import RunLedger
 from spendgate.runs.run import open_run

@@ -6,7 +6,7 @@ import socket
 import httpx2
 import pytest
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.gate.events import Settled
 from spendgate.gateway import forwarder
 from spendgate.gateway.server import Gateway

@@ -8,7 +8,7 @@ import anthropic
 import httpx2
 import pytest
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.gate.gate import GATE
 from spendgate.gateway import downstream
 from spendgate.gateway.server import Gateway

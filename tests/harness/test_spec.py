@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 import spendgate
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.errors import BoundViolation, LockViolation, SpecError
 from spendgate.harness.config import run_settings
 from spendgate.harness.spec.versions import best_match

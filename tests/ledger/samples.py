@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from spendgate import vmark
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.ledger import seal
 from spendgate.ledger.book import Book

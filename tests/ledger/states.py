@@ -1,6 +1,6 @@
 """A ledger in each state that a reviewer can meet, with the standing that it must get."""
 
-from spendgate.budgets.limits import Amount, Limits
+from spendgate.budgets.amounts import Amount, Limits
 from spendgate.ledger.book import Book
 from spendgate.ledger.facts import BindingLimit, RunFacts
 from spendgate.ledger.reading import LedgerHistory

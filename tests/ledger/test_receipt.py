@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.cli._receipt import RunOutcome, receipt
 from spendgate.testing import FakeProvider, Reply
 from tests.ledger.samples import call, run

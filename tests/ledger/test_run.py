@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spendgate import ledger as api
-from spendgate.budgets.limits import NOTHING, Amount, Limits
+from spendgate.budgets.amounts import NOTHING, Amount, Limits
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.errors import LedgerError
 from tests.ledger.samples import (

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from spendgate import ledger as api
-from spendgate.budgets.limits import Amount, Limits
+from spendgate.budgets.amounts import Amount, Limits
 from spendgate.errors import LedgerError, UsageError
 from spendgate.ledger.book import Book
 from spendgate.ledger.facts import BindingLimit, RunFacts

@@ -11,7 +11,7 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from spendgate import ledger as api
-from spendgate.budgets.limits import Amount, Limits
+from spendgate.budgets.amounts import Amount, Limits
 from spendgate.cli import main
 from spendgate.cli._receipt import RunOutcome, receipt
 from spendgate.errors import SpendgateError

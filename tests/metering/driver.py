@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from spendgate import testing
 from spendgate.budgets.admission import Balance, Granted, decide, is_cramped
-from spendgate.budgets.limits import Amount, Caps
+from spendgate.budgets.amounts import Amount, Caps
 from spendgate.errors import SpendgateError
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import msgspec
 import pytest
 
-from spendgate.budgets.money import dollars, nano_up
+from spendgate.budgets.amounts import dollars, nano_up
 from spendgate.budgets.records import Rates
 from spendgate.cli import main
 from spendgate.cli._parser import Parser

@@ -7,8 +7,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from spendgate.budgets.admission import Demand
-from spendgate.budgets.limits import Caps
-from spendgate.budgets.money import nano_up, to_usd
+from spendgate.budgets.amounts import Caps, nano_up, to_usd
 from spendgate.budgets.periods import period_at
 from spendgate.budgets.records import Entry, Line, Outcome
 from spendgate.budgets.store import admin, tokens

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from spendgate.budgets.limits import UNLIMITED
+from spendgate.budgets.amounts import UNLIMITED
 from spendgate.budgets.records import ASSUMED, REJECTED, UNSENT
 from spendgate.budgets.store import admin, schema, tokens
 from spendgate.budgets.store.connections import database_at

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.metering import apart
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter

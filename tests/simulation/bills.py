@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from spendgate.budgets.limits import Amount, Limit
+from spendgate.budgets.amounts import Amount, Limit
 from tests.simulation.world import Violation
 
 _PERIOD_FORMATS = {None: "", "day": "%F", "week": "%G-W%V", "month": "%Y-%m"}

@@ -6,7 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 from spendgate import vmark
-from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps, Limits
+from spendgate.budgets.amounts import NO_CAPS, NOTHING, Amount, Caps, Limits
 from spendgate.budgets.store.admin import remove_budget, set_budget
 from spendgate.budgets.store.balances import BudgetSettings
 from spendgate.errors import UsageError

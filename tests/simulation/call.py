@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from spendgate import testing
-from spendgate.budgets.limits import NOTHING, Amount
+from spendgate.budgets.amounts import NOTHING, Amount
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, StoreError
 from spendgate.gate.events import Held, Settled
 from spendgate.gate.exchange import open_exchange

@@ -3,7 +3,7 @@
 from unittest.mock import patch
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import Caps
+from spendgate.budgets.amounts import Caps
 from spendgate.budgets.records import ASSUMED, UNSENT
 from spendgate.budgets.store.transaction import Transaction
 from spendgate.gate import gate, named

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from functools import cache
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import LEASE_S
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, StoreError

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 from zoneinfo import ZoneInfo
 
-from spendgate.budgets.limits import NOTHING, Amount
+from spendgate.budgets.amounts import NOTHING, Amount
 from spendgate.budgets.store.admin import set_budget
 from spendgate.budgets.store.history import read_history
 from spendgate.budgets.store.transaction import LEASE_S

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from spendgate.agent.terminal import Terminal
 from spendgate.alerts import configured_alerter
-from spendgate.budgets.limits import Limit, limit_flag, suggested_cap
+from spendgate.budgets.amounts import Limit, limit_flag, suggested_cap
 from spendgate.errors import BudgetExceeded
 from spendgate.gate.events import LimitsChanged, Refused, Settled, WaitingAtCap
 from spendgate.ledger.facts import BindingLimit

@@ -12,7 +12,7 @@ from spendgate.agent.interception import Interception, NetworkOptions
 from spendgate.agent.launch import launch
 from spendgate.agent.owner import OwnerEvent, OwnerNotices
 from spendgate.agent.watchdog import Watchdog
-from spendgate.budgets.limits import NOTHING
+from spendgate.budgets.amounts import NOTHING
 from spendgate.errors import BudgetExceeded, DeadlineExceeded
 from spendgate.gate.events import LimitsChanged, Refused, StoppedUpstream
 from spendgate.gateway.background import BackgroundGateway

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from spendgate.alerts import messages
 from spendgate.alerts.outbox import Outbox
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, StoreError, Unmeterable
 from spendgate.gate.budget import Budget, Left
 from spendgate.gate.events import Refused, Settled

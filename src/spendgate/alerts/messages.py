@@ -6,8 +6,7 @@ from decimal import Decimal
 
 import msgspec
 
-from spendgate.budgets.limits import Limit
-from spendgate.budgets.money import to_usd
+from spendgate.budgets.amounts import Limit, to_usd
 from spendgate.errors import SpendgateError
 from spendgate.gate.budget import Budget, Left
 

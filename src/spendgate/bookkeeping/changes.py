@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from spendgate.budgets.limits import Limit
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import Limit, dollars
 from spendgate.budgets.store.admin import Change
 from spendgate.budgets.store.balances import BudgetSettings, ChildDefaults
 

@@ -5,8 +5,7 @@ from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from spendgate.bookkeeping.changes import amount_text, moment_text
-from spendgate.budgets.limits import NOTHING, Amount, Caps, Limit, Limits
-from spendgate.budgets.money import to_usd
+from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limit, Limits, to_usd
 from spendgate.budgets.records import SUMMED, Entry, Line, Rates, State
 from spendgate.budgets.store.history import BudgetHistory
 from spendgate.budgets.value import replace

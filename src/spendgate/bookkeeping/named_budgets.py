@@ -8,8 +8,7 @@ from decimal import Decimal
 from typing import Unpack
 
 from spendgate.bookkeeping.settings import BudgetOptions, change_budget
-from spendgate.budgets.limits import Limit, Limits
-from spendgate.budgets.money import nano_down, parse_usd, to_usd
+from spendgate.budgets.amounts import Limit, Limits, nano_down, parse_usd, to_usd
 from spendgate.budgets.periods import Per
 from spendgate.budgets.store import admin
 from spendgate.budgets.store.balances import StoredBudget, read_balances, read_settings

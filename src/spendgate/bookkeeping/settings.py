@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, TypedDict, get_args
 
-from spendgate.budgets.limits import Caps, Limit, parse_count
-from spendgate.budgets.money import nano_down, parse_usd
+from spendgate.budgets.amounts import Caps, Limit, nano_down, parse_count, parse_usd
 from spendgate.budgets.periods import Per, parse_timezone
 from spendgate.budgets.store import admin
 from spendgate.budgets.store.balances import BudgetSettings, ChildDefaults

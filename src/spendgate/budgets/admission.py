@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps, Limit
+from spendgate.budgets.amounts import NO_CAPS, NOTHING, Amount, Caps, Limit
 from spendgate.budgets.value import Value, replace
 
 GENEROUS_TOKENS = 16_384

@@ -2,9 +2,8 @@
 
 import argparse
 
+from spendgate.budgets.amounts import Limits, parse_count, parse_usd
 from spendgate.budgets.durations import parse_duration
-from spendgate.budgets.limits import Limits, parse_count
-from spendgate.budgets.money import parse_usd
 
 
 def add_limit_flags(parser: argparse.ArgumentParser, *, deadline: bool = False) -> None:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from spendgate.budgets.limits import parse_count
+from spendgate.budgets.amounts import parse_count
 from spendgate.errors import UsageError
 from spendgate.metering.features import allowed_prices
 from spendgate.metering.meter import SERVICE_TIERS, Meter

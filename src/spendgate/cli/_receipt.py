@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from spendgate.budgets.limits import UNLIMITED, Limit, Limits, limit_flag, suggested_cap
-from spendgate.budgets.money import dollars, usd_text
+from spendgate.budgets.amounts import UNLIMITED, Limit, Limits, dollars, limit_flag, suggested_cap, usd_text
 from spendgate.errors import LedgerError, SpendgateError
 from spendgate.ledger import wording
 from spendgate.ledger.book import Book

@@ -8,9 +8,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from spendgate.budgets.amounts import Limit, dollars
 from spendgate.budgets.durations import format_duration
-from spendgate.budgets.limits import Limit
-from spendgate.budgets.money import dollars
 from spendgate.runs.status_file import Status, live_runs
 
 _BAR_WIDTH = 24

@@ -11,8 +11,7 @@ from spendgate.bookkeeping.changes import amount_text, change_text, described, d
 from spendgate.bookkeeping.days import parse_span
 from spendgate.bookkeeping.named_budgets import as_budgets
 from spendgate.bookkeeping.settings import BudgetOptions, change_budget
-from spendgate.budgets.limits import Amount, Limit
-from spendgate.budgets.money import dollars, nano_down, parse_usd, usd_text
+from spendgate.budgets.amounts import Amount, Limit, dollars, nano_down, parse_usd, usd_text
 from spendgate.budgets.periods import Per
 from spendgate.budgets.store import admin
 from spendgate.budgets.store.archive import archive_calls

@@ -2,7 +2,7 @@
 
 import argparse
 
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import usd_text
 from spendgate.cli._documents import Json, document_parser, failure, read_document, run, total
 from spendgate.errors import SpendgateError
 from spendgate.ledger import seal, wording

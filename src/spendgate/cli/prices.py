@@ -2,7 +2,7 @@
 
 import os
 
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import dollars
 from spendgate.cli._parser import Parser
 from spendgate.cli._prices import add_price_flags, meter_from
 from spendgate.errors import UsageError

@@ -2,7 +2,7 @@
 
 import os
 
-from spendgate.budgets.money import nano_down, parse_usd
+from spendgate.budgets.amounts import nano_down, parse_usd
 from spendgate.cli._limits import add_limit_flags, limits_from
 from spendgate.cli._parser import Parser
 from spendgate.errors import UsageError

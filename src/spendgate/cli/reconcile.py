@@ -12,7 +12,7 @@ from spendgate.bookkeeping.invoices.comparison import Comparison, Difference, To
 from spendgate.bookkeeping.invoices.exports import CostExport, ExportOptions, read_costs, read_usage
 from spendgate.bookkeeping.invoices.notation import DATE_ORDERS, DECIMAL_MARKS
 from spendgate.bookkeeping.ledger_charges import ledger_charges, own_ledgers
-from spendgate.budgets.money import nano_down, parse_usd, usd_text
+from spendgate.budgets.amounts import money, nano_down, parse_usd, usd_text
 from spendgate.budgets.periods import Period
 from spendgate.budgets.store.connections import open_store
 from spendgate.budgets.store.history import read_history
@@ -20,7 +20,6 @@ from spendgate.budgets.store.url import lasting_store_url
 from spendgate.cli._parser import Parser
 from spendgate.cli._tables import FORMATS, print_data, print_table, printable
 from spendgate.errors import UsageError
-from spendgate.ledger.cells import money
 
 _FIGURES = ("billed", "settled", "assumed", "assumed_billed", "price", "unseen", "unbilled", "shifted")
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from spendgate.agent.supervisor import RETRYING_S, Ending, Supervisor
 from spendgate.agent.watchdog import Watchdog
+from spendgate.budgets.amounts import parse_usd
 from spendgate.budgets.folders import state_folder
-from spendgate.budgets.money import parse_usd
 from spendgate.cli._limits import add_limit_flags, limits_from
 from spendgate.cli._network import add_network_flags, network_from
 from spendgate.cli._parser import Parser

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from spendgate.bookkeeping.days import parse_span
 from spendgate.bookkeeping.spend import Group, Spend, budget_spend, parse_keys, spend_of
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import usd_text
 from spendgate.budgets.periods import parse_timezone
 from spendgate.budgets.store.connections import open_store
 from spendgate.budgets.store.history import read_history
@@ -72,7 +72,7 @@ def _figures(spend: Spend) -> list[str | int]:
 
 
 def _table(columns: Sequence[str], rows: Iterable[tuple[Group, Spend]]) -> Iterator[Sequence[str]]:
-    from spendgate.ledger.cells import money
+    from spendgate.budgets.amounts import money
 
     def cells(spend: Spend) -> list[str]:
         parts = [money(nano) if nano else "-" for nano in (spend.assumed_nano, spend.credited_nano)]

@@ -5,8 +5,7 @@ import os
 import time
 from contextlib import suppress
 
-from spendgate.budgets.limits import Amount, Limit
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import Amount, Limit, usd_text
 from spendgate.cli._parser import Parser
 from spendgate.gate.budget import Left
 from spendgate.runs import control

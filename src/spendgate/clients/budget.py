@@ -8,8 +8,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Self, TypeVar
 
-from spendgate.budgets.limits import Amount, Limit, Limits
-from spendgate.budgets.money import nano_up, parse_usd, to_usd
+from spendgate.budgets.amounts import Amount, Limit, Limits, nano_up, parse_usd, to_usd
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.tags import check_tags
 from spendgate.clients.current import CURRENT, with_current

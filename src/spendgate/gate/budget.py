@@ -7,8 +7,8 @@ from types import MappingProxyType, UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spendgate.budgets.admission import Balance
+from spendgate.budgets.amounts import NOTHING, UNLIMITED, Amount, Caps, Limit, Limits
 from spendgate.budgets.durations import format_duration, seconds_since_boot
-from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Caps, Limit, Limits
 from spendgate.budgets.records import Entry, Line, Outcome
 from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, UsageError

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from spendgate.budgets.admission import Granted, NoRoom, Wait, decide, is_cramped
-from spendgate.budgets.limits import Amount, Caps, Limits
+from spendgate.budgets.amounts import Amount, Caps, Limits
 from spendgate.budgets.records import UNSENT, Entry
 from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, SpendgateError

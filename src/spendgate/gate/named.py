@@ -8,7 +8,7 @@ from threading import Lock
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from spendgate.budgets.limits import NOTHING
+from spendgate.budgets.amounts import NOTHING
 from spendgate.gate.budget import Budget
 
 if TYPE_CHECKING:  # A run without a named budget never loads the store.

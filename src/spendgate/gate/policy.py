@@ -4,7 +4,7 @@ from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import Amount, Caps
+from spendgate.budgets.amounts import Amount, Caps
 from spendgate.gate import refusals
 from spendgate.gate.budget import Budget, Policy
 from spendgate.gate.reservation import worst_entry

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from spendgate.budgets.admission import NoRoom
-from spendgate.budgets.limits import Amount, Limit
-from spendgate.budgets.money import dollars, to_usd
+from spendgate.budgets.amounts import Amount, Limit, dollars, to_usd
 from spendgate.budgets.records import Entry
 from spendgate.errors import BudgetExceeded, SpendgateError, Unmeterable
 from spendgate.gate.budget import Budget

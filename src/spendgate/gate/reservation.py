@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.budgets.records import Entry
 from spendgate.errors import BudgetExceeded
 from spendgate.gate.budget import Budget, Hold

@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.budgets.value import replace
 from spendgate.gate.events import StoppedUpstream

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from spendgate.budgets.limits import Limit
-from spendgate.budgets.money import nano_down, parse_usd, usd_text
+from spendgate.budgets.amounts import Limit, nano_down, parse_usd, usd_text
 from spendgate.budgets.records import Entry
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError, UsageError
 from spendgate.gate.budget import Budget

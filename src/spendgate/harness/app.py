@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.errors import SpecError
 from spendgate.harness.hooks.middleware import check_reach, install
 from spendgate.harness.hooks.plugins import PluginPart, Registry

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.harness.spec.effective import load_spec
 from spendgate.metering.pricing.price import Price
 

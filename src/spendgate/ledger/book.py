@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from spendgate import vmark
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.errors import LedgerError
 from spendgate.ledger import files
 from spendgate.ledger.cells import CAPS, COUNT_COLUMNS, TOTALS, ambiguous_count, one_line, table_row

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal, localcontext
 from functools import cached_property
 
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import usd_text
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.ledger import seal, template
 from spendgate.ledger.book import Book, split_lines

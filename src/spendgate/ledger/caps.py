@@ -4,8 +4,7 @@ from datetime import timedelta
 from decimal import Decimal
 from math import floor
 
-from spendgate.budgets.limits import MAX_COUNT, Limit, Limits
-from spendgate.budgets.money import MAX_USD, usd_text
+from spendgate.budgets.amounts import MAX_COUNT, MAX_USD, Limit, Limits, usd_text
 from spendgate.errors import LedgerError, UsageError
 from spendgate.ledger.book import Book
 from spendgate.ledger.cells import CAPS

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from spendgate.budgets.money import usd_text
-
 TOKEN_COLUMNS = ("InputTok", "CacheWriteTok", "CacheReadTok", "OutputTok")  # In the order of `Rates`.
 RATE_COLUMNS = ("InCostPerM", "CacheWritePerM", "CacheReadPerM", "OutCostPerM")
 _NUMBER_COLUMNS = (*TOKEN_COLUMNS, *RATE_COLUMNS, "Fee", "ModelCalls", "ToolCalls")
@@ -68,20 +66,6 @@ def ambiguous_count(text: str) -> str | None:
         f'"{text}", which is ambiguous: its point could separate thousands or decimals; '
         f"write {text.replace('.', '')} or {text.rstrip('0').rstrip('.') if text.endswith('0') else text + '0'}"
     )
-
-
-def money(nano: int, places: int = 4) -> str:
-    """Dollars for reading: that many decimals, or all of them for an amount that would show as nothing."""
-    size, unit = abs(nano), 10 ** (9 - places)
-    text = usd_text(size if size < unit else (size + unit // 2) // unit * unit, places)
-    whole, _, fraction = text.partition(".")
-    return f"{'-' if nano < 0 else ''}${int(whole):,}.{fraction}"
-
-
-def exact_money(nano: int) -> str:
-    """Every digit that matters, with the thousands marked."""
-    whole, _, fraction = money(nano, 9).partition(".")
-    return f"{whole}.{fraction.rstrip('0').ljust(2, '0')}"
 
 
 def table_row(cells: Sequence[str]) -> str:

@@ -6,8 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from spendgate.budgets.limits import NOTHING, Amount
-from spendgate.budgets.money import nano_up
+from spendgate.budgets.amounts import NOTHING, Amount, nano_up
 from spendgate.ledger.rows import comment_json
 
 Layer = Literal["base_url", "proxy", "fence", "client"]

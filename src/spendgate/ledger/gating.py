@@ -7,8 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
-from spendgate.budgets.limits import UNLIMITED, Limit, Limits
-from spendgate.budgets.money import dollars, nano_down
+from spendgate.budgets.amounts import UNLIMITED, Limit, Limits, dollars, nano_down
 from spendgate.errors import LedgerError, UsageError
 from spendgate.ledger import files
 from spendgate.ledger.book import Book, number, split_lines

@@ -11,8 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from spendgate.budgets.limits import Amount
-from spendgate.budgets.money import nano_up
+from spendgate.budgets.amounts import Amount, nano_up
 from spendgate.budgets.records import Entry, Line, Rates
 from spendgate.budgets.value import replace
 from spendgate.ledger.book import Book, number

@@ -9,8 +9,8 @@ from decimal import Decimal, localcontext
 from functools import cache
 from itertools import pairwise
 
-from spendgate.budgets.money import nano_up
-from spendgate.ledger.cells import CALL_COLUMNS, MAX_NAME_CHARS, cell_name, escape, money, table_row
+from spendgate.budgets.amounts import money, nano_up
+from spendgate.ledger.cells import CALL_COLUMNS, MAX_NAME_CHARS, cell_name, escape, table_row
 from spendgate.vmark import Document, Edit, Evaluation, Finding, Table, apply_edits, parse, read_number
 from spendgate.vmark.values import ARITHMETIC
 

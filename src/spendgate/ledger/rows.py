@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 
-from spendgate.budgets.limits import Amount
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import Amount, usd_text
 from spendgate.budgets.records import Entry, Line, Rates, State
 from spendgate.ledger.cells import (
     MAX_NAME_CHARS,

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Limit, Limits
-from spendgate.budgets.money import dollars, usd_text
+from spendgate.budgets.amounts import NOTHING, UNLIMITED, Amount, Limit, Limits, dollars, usd_text
 from spendgate.budgets.records import Entry, Rates
 from spendgate.errors import LedgerError, UsageError
 from spendgate.ledger import history, seal, template

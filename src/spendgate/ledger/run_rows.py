@@ -6,8 +6,7 @@ from decimal import Decimal
 from itertools import zip_longest
 from typing import NamedTuple
 
-from spendgate.budgets.limits import NOTHING, Amount, Limits
-from spendgate.budgets.money import dollars, nano_up
+from spendgate.budgets.amounts import NOTHING, Amount, Limits, dollars, nano_up
 from spendgate.errors import LedgerError
 from spendgate.ledger import history
 from spendgate.ledger.book import Book

@@ -1,7 +1,6 @@
 """The text of a new ledger."""
 
-from spendgate.budgets.limits import Limit, Limits
-from spendgate.budgets.money import dollars, usd_text
+from spendgate.budgets.amounts import Limit, Limits, dollars, usd_text
 from spendgate.ledger import overview
 from spendgate.ledger.cells import CALL_COLUMNS, CAPS, RATE_COLUMNS, TEXT_COLUMNS, TOKEN_COLUMNS, TOTALS, table_row
 from spendgate.ledger.marker import RUNS, marker_text

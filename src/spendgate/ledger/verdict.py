@@ -5,8 +5,7 @@ from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from spendgate.budgets.limits import NOTHING, Amount, Caps, Limit, Limits
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limit, Limits, dollars
 from spendgate.errors import LedgerError
 from spendgate.ledger import history, seal
 from spendgate.ledger.book import Book

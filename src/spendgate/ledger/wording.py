@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from spendgate.budgets.limits import Amount, Caps, Limit
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import Amount, Caps, Limit, dollars
 from spendgate.ledger.cells import one_line
 from spendgate.ledger.facts import BindingLimit, RunFacts
 from spendgate.ledger.rows import time_text

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from spendgate.budgets.money import nano_up, parse_usd
+from spendgate.budgets.amounts import nano_up, parse_usd
 from spendgate.errors import UsageError
 from spendgate.metering.models import traits
 from spendgate.metering.quirks import Quirks

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from spendgate.budgets.money import nano_up
+from spendgate.budgets.amounts import nano_up
 from spendgate.budgets.records import Line, Rates
 from spendgate.budgets.value import Value
 from spendgate.metering.bodies import Json, as_object

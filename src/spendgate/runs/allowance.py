@@ -1,6 +1,6 @@
 """How far ahead of its spend a run's ledger states what it can have spent."""
 
-from spendgate.budgets.limits import NOTHING, Amount, Caps, Limit
+from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limit
 from spendgate.gate.budget import Budget
 
 SHARE = 50  # The margin is one part in so many of the cap.

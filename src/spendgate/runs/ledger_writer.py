@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.limits import NOTHING, Amount, Caps, Limits
+from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.value import replace

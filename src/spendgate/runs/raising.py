@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from spendgate.budgets.limits import UNLIMITED, Limit, Limits
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import UNLIMITED, Limit, Limits, dollars
 from spendgate.errors import LedgerError, UsageError
 from spendgate.gate.budget import Budget
 from spendgate.gate.gate import GATE

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.limits import NOTHING, Amount, total
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import NOTHING, Amount, dollars, total
 from spendgate.budgets.records import Entry
 from spendgate.budgets.value import replace
 from spendgate.errors import SpendgateError

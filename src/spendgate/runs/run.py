@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict
 
 from spendgate.alerts import configured_alerter
+from spendgate.budgets.amounts import NOTHING, UNLIMITED, Amount, Limit, Limits, nano_down, total
 from spendgate.budgets.durations import seconds_since_boot
-from spendgate.budgets.limits import NOTHING, UNLIMITED, Amount, Limit, Limits, total
-from spendgate.budgets.money import nano_down
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.value import replace
 from spendgate.errors import BudgetExceeded, DeadlineExceeded, SpendgateError, StoreError, UsageError

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from spendgate.budgets.limits import NO_CAPS
+from spendgate.budgets.amounts import NO_CAPS
 from spendgate.budgets.periods import FOREVER
 from spendgate.budgets.store import admin
 from spendgate.budgets.store.balances import BudgetSettings

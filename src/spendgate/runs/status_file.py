@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from spendgate.budgets.amounts import Amount, Limit, Limits
 from spendgate.budgets.folders import state_folder
-from spendgate.budgets.limits import Amount, Limit, Limits
 from spendgate.errors import StoreError
 from spendgate.gate.budget import Budget, Left
 from spendgate.gate.gate import GATE

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.periods import period_at
 from spendgate.budgets.store.balances import AMOUNT, NAME, BudgetSettings, read_settings
 from spendgate.budgets.store.database import decoding

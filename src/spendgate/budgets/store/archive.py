@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import usd_text
 from spendgate.budgets.store.database import decoding
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import decode_entry

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import NO_CAPS, NOTHING, Amount, Caps
+from spendgate.budgets.amounts import NO_CAPS, NOTHING, Amount, Caps
 from spendgate.budgets.periods import Per, Period, period_at
 from spendgate.budgets.store.database import Database, decoding, marks
 from spendgate.errors import StoreError

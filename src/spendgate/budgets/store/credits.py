@@ -2,8 +2,7 @@
 
 import os
 
-from spendgate.budgets.limits import Amount
-from spendgate.budgets.money import dollars
+from spendgate.budgets.amounts import Amount, dollars
 from spendgate.budgets.periods import FOREVER
 from spendgate.budgets.records import Entry, Line
 from spendgate.budgets.store.admin import require_budget

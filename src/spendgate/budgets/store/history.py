@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import date, datetime, time
 from typing import NamedTuple
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.periods import Period, period_at, zone_named
 from spendgate.budgets.records import SUMMED, Entry, Line
 from spendgate.budgets.store.admin import Change, changes, find_budget, require_budget

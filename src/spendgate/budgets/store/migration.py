@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.records import Entry, Line
 from spendgate.budgets.store.balances import AMOUNT
 from spendgate.budgets.store.database import Database, marks

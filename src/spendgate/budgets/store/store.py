@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.database import Database, unusable
 from spendgate.budgets.store.schema import ensure_schema

@@ -5,7 +5,7 @@ from datetime import date, datetime
 from math import ceil
 from typing import Any
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.periods import period_at, zone_named
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.transaction import CHARGED_TO

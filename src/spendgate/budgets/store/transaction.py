@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from spendgate.budgets.limits import MAX_COUNT, NOTHING, Amount, Limits
+from spendgate.budgets.amounts import MAX_COUNT, NOTHING, Amount, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.balances import AMOUNT, StoredBudget, batches, read_balances, read_settings
 from spendgate.budgets.store.database import Database, marks

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from spendgate.budgets.limits import Amount
+from spendgate.budgets.amounts import Amount
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.database import decoding
 from spendgate.budgets.store.history import BudgetHistory

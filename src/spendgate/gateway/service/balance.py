@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from spendgate.budgets.limits import Limit
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import Limit, usd_text
 from spendgate.gateway.service.tree import BudgetView
 
 

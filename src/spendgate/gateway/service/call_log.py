@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from spendgate.budgets.money import usd_text
+from spendgate.budgets.amounts import usd_text
 from spendgate.gateway.downstream import Downstream
 
 MAX_UNWRITTEN = 20_000

@@ -7,14 +7,13 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit, exact_money, money
 from spendgate.budgets.periods import zone_named
 from spendgate.budgets.store.history import BudgetHistory
 from spendgate.gate.budget import Left
 from spendgate.gateway.service.activity import read_activity
 from spendgate.gateway.service.recent_refusals import LastRefusal
 from spendgate.gateway.service.tree import BudgetView
-from spendgate.ledger.cells import exact_money, money
 from spendgate.ledger.report.chart import chart, local_time
 from spendgate.ledger.report.page import Figure, headline_money, templates
 from spendgate.ledger.report.summary import TOP, Group, ranked

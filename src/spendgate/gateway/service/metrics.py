@@ -6,7 +6,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.errors import BudgetExceeded, DeadlineExceeded
 from spendgate.gate.budget import Hold
 from spendgate.gate.events import Held, Refused, Settled

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.errors import BudgetExceeded
 from spendgate.gate.budget import Budget
 from spendgate.gate.events import Held, Refused, Settled

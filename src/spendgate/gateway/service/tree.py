@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from spendgate.budgets.admission import Balance
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.budgets.store.store import Store
 from spendgate.gate import named
 from spendgate.gate.budget import Budget, Left

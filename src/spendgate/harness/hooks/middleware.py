@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.errors import RunBlocked, RunEscalated, RunInterrupted, UnreachableHook
 from spendgate.harness.hooks.events import (
     HOOKS,

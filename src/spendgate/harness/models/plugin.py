@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spendgate.budgets.admission import Demand
-from spendgate.budgets.money import nano_up, parse_usd
+from spendgate.budgets.amounts import nano_up, parse_usd
 from spendgate.budgets.records import ASSUMED, Line, Outcome, Rates
 from spendgate.budgets.value import replace
 from spendgate.clients.current import CURRENT, HELD_BY_CALLER

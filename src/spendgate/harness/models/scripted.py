@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from spendgate.budgets.money import nano_up
+from spendgate.budgets.amounts import nano_up
 from spendgate.budgets.records import REJECTED, Outcome, Rates
 from spendgate.budgets.value import replace
 from spendgate.errors import ProviderError

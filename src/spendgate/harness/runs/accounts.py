@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from spendgate.budgets.admission import Demand, NoRoom, decide
+from spendgate.budgets.amounts import Limit, Limits
 from spendgate.budgets.durations import seconds_since_boot
-from spendgate.budgets.limits import Limit, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.url import Location
 from spendgate.errors import BudgetExceeded, RunBlocked

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.gate.budget import Budget
 from spendgate.harness.clock import Clock
 from spendgate.harness.runs.state import Progress

@@ -1,7 +1,7 @@
 """A run's model calls, each between its hooks and within its budget."""
 
 from spendgate.budgets.admission import Demand
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit
 from spendgate.errors import BudgetExceeded, ModelRefusal, SpecError
 from spendgate.gate.budget import Hold
 from spendgate.harness.hooks.events import HookAnswer, ModelRequestEvent, ModelResponseEvent, Retry

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.tags import check_tags
 from spendgate.clients.budget import budget as block

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from spendgate.budgets.limits import NOTHING, Amount, Limits
+from spendgate.budgets.amounts import NOTHING, Amount, Limits
 from spendgate.errors import ErrorInfo, StoreError
 from spendgate.harness.runs.locks import FileRunLocks, RunLocks, locks_beside
 from spendgate.harness.values import ApprovalRequest, Decision, Principal, RunResult, RunStatus, Usage

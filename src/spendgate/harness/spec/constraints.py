@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, get_origin
 
 from pydantic import BaseModel
 
+from spendgate.budgets.amounts import Limit, Limits
 from spendgate.budgets.durations import format_duration, parse_duration
-from spendgate.budgets.limits import Limit, Limits
 from spendgate.errors import BoundViolation, LockViolation, SpecError, UsageError
 from spendgate.harness.spec.documents import Keys, SpecNode, dotted
 from spendgate.harness.spec.layers import Profile

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from spendgate.budgets.limits import Limits
+from spendgate.budgets.amounts import Limits
 from spendgate.errors import BoundViolation, NotFound, UsageError
 from spendgate.harness.spec.constraints import (
     PER_RUN,

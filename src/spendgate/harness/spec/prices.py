@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from spendgate.budgets.money import to_usd
+from spendgate.budgets.amounts import to_usd
 from spendgate.errors import BoundViolation
 from spendgate.harness.spec.constraints import show
 from spendgate.harness.spec.documents import SpecNode

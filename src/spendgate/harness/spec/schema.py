@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
+from spendgate.budgets.amounts import Limits, parse_count, parse_usd
 from spendgate.budgets.durations import parse_duration
-from spendgate.budgets.limits import Limits, parse_count
-from spendgate.budgets.money import parse_usd
 from spendgate.errors import SpecError
 from spendgate.harness.spec.documents import SpecNode
 from spendgate.harness.spec.versions import SEMVER

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, tzinfo
 from itertools import accumulate
 from typing import NamedTuple
 
-from spendgate.ledger.cells import exact_money
+from spendgate.budgets.amounts import exact_money
 from spendgate.ledger.report.summary import Summary
 
 WIDTH = 1000  # Of the drawing's own grid, which is stretched to fit. It also bounds the number of points.

@@ -7,9 +7,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from spendgate.budgets.limits import Limit
+from spendgate.budgets.amounts import Limit, exact_money, money
 from spendgate.ledger import wording
-from spendgate.ledger.cells import exact_money, money
 from spendgate.ledger.report import chart
 from spendgate.ledger.report.overall import SpendReport
 from spendgate.ledger.report.summary import Summary, ranked, share, shown

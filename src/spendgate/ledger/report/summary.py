@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from spendgate.budgets.amounts import money
 from spendgate.budgets.records import Entry
-from spendgate.ledger.cells import MAX_NAME_CHARS, money, one_line
+from spendgate.ledger.cells import MAX_NAME_CHARS, one_line
 
 TOP = 10
 

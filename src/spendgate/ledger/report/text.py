@@ -1,7 +1,7 @@
 """The report for a terminal."""
 
+from spendgate.budgets.amounts import money
 from spendgate.ledger import wording
-from spendgate.ledger.cells import money
 from spendgate.ledger.report.overall import SpendReport
 from spendgate.ledger.report.summary import Summary, cache_sentence, ranked, share, shown
 from spendgate.ledger.rows import notes

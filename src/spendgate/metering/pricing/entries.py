@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from spendgate.budgets.money import nano_up
+from spendgate.budgets.amounts import nano_up
 from spendgate.budgets.records import Rates
 from spendgate.metering.pricing.tariffs import (
     FILE_SEARCH_NANO,

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from spendgate.budgets.money import nano_up, parse_usd
+from spendgate.budgets.amounts import nano_up, parse_usd
 from spendgate.budgets.records import Rates
 from spendgate.budgets.value import replace
 from spendgate.errors import UsageError

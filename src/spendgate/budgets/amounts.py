@@ -1,18 +1,23 @@
-"""The five limits, and the amounts that count against them."""
+"""Amounts of money, tokens and calls, and the limits on them.
+
+Money is a whole number of nano-dollars, so that the caller's decimal context cannot change it.
+"""
 
 from collections.abc import Iterable
 from datetime import timedelta
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, InvalidOperation
 from enum import IntEnum
 from functools import reduce
 from operator import add, sub
 from typing import NamedTuple
 
 from spendgate.budgets.durations import parse_duration
-from spendgate.budgets.money import MAX_USD, dollars, nano_down, parse_usd, to_usd, usd_text
 from spendgate.errors import UsageError
 
+MAX_USD = 10**9  # Keeps nano-dollars inside a 64-bit column.
 MAX_COUNT = 10**15
+
+_EXACT = Context(prec=60)
 
 
 class Limit(IntEnum):
@@ -139,3 +144,54 @@ def parse_count(value: object, name: str) -> int:
     if not 0 <= count <= MAX_COUNT:
         raise UsageError(f"{name} must be a whole number from 0 to {MAX_COUNT}, such as 100; got {value!r}")
     return count
+
+
+def parse_usd(value: object, name: str) -> Decimal:
+    """Read a dollar amount as a person gives it: `2`, `"0.50"`, `"$2"` or a `Decimal`."""
+    try:
+        usd = Decimal(str(value).strip().removeprefix("$"))
+    except InvalidOperation:
+        usd = Decimal("NaN")
+    if not usd.is_finite() or not 0 <= usd <= MAX_USD:
+        raise UsageError(f"{name} must be a dollar amount from 0 to {MAX_USD}, such as 2 or 0.50; got {value!r}")
+    return usd.copy_abs()
+
+
+def nano_up(usd: Decimal) -> int:
+    """A cost or rate in nano-dollars: rounded up, so that it is never understated."""
+    return int(usd.scaleb(9, _EXACT).to_integral_value(ROUND_CEILING))
+
+
+def nano_down(usd: Decimal) -> int:
+    """A cap in nano-dollars: rounded down, so that it is never overstated."""
+    return int(usd.scaleb(9, _EXACT).to_integral_value(ROUND_FLOOR))
+
+
+def usd_text(nano: int, places: int = 2) -> str:
+    """Fixed-point dollars without a currency sign: every digit that matters, and at least `places` decimals."""
+    whole, fraction = divmod(abs(nano), 10**9)
+    digits = f"{fraction:09d}".rstrip("0").ljust(places, "0")
+    return f"{'-' if nano < 0 else ''}{whole}{'.' if digits else ''}{digits}"
+
+
+def to_usd(nano: int) -> Decimal:
+    return Decimal(usd_text(nano))
+
+
+def dollars(nano: int) -> str:
+    """An amount for a message: `$2.00`, `$0.0125`, `-$0.40`."""
+    return f"{'-' if nano < 0 else ''}${usd_text(abs(nano))}"
+
+
+def money(nano: int, places: int = 4) -> str:
+    """Dollars for reading: that many decimals, or all of them for an amount that would show as nothing."""
+    size, unit = abs(nano), 10 ** (9 - places)
+    text = usd_text(size if size < unit else (size + unit // 2) // unit * unit, places)
+    whole, _, fraction = text.partition(".")
+    return f"{'-' if nano < 0 else ''}${int(whole):,}.{fraction}"
+
+
+def exact_money(nano: int) -> str:
+    """Every digit that matters, with the thousands marked."""
+    whole, _, fraction = money(nano, 9).partition(".")
+    return f"{whole}.{fraction.rstrip('0').ljust(2, '0')}"
