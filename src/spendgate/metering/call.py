@@ -13,12 +13,12 @@ from spendgate.metering.failures import failed_call
 from spendgate.metering.habits import Amendment, amendment
 from spendgate.metering.interface import ReplyReader
 from spendgate.metering.pricing.book import MAX_OUTPUT_TOKENS
-from spendgate.metering.pricing.tariffs import Tariff, at_reported_cost
+from spendgate.metering.pricing.tariffs import Tariff, TokenUsage, at_reported_cost
 from spendgate.metering.quote import MeteredQuote
 from spendgate.metering.refusals import stream_error
+from spendgate.metering.replies import WRITTEN, ErrorReader, ReplyParser, WholeReader, reported_nano, with_request_id
 from spendgate.metering.streams.framing import Framing, ServerSentEvents
-from spendgate.metering.streams.readers import ErrorReader, open_reader, with_request_id
-from spendgate.metering.usage import WRITTEN, ReplyParser, TokenUsage
+from spendgate.metering.streams.readers import MislabelledReader, StreamReader
 
 MAX_AMENDMENTS = 4
 
@@ -85,11 +85,20 @@ class MeteredCall(MeteredQuote):
             return ErrorReader(lambda body: with_request_id(self._failure(status, body), headers))
         for change in self._amendments:  # Only now, as an error can quote whatever a client put in its request.
             self._state.habits.learn(self._request, self.model, **change.quirks)
-        parser = self._parser()
+        parser, framing = self._parser(), self._framing()
         settle = partial(self._settle, parser, headers, limit)
+        wrong_type = "json" if isinstance(framing, ServerSentEvents) else "event-stream"
+        is_mislabelled = wrong_type in headers.get("content-type", "").lower()
+        if (is_mislabelled or not framing) and (cost := headers.get("x-litellm-response-cost")):
+            parser.reported_nano = reported_nano(cost)  # It is not known when a stream starts.
+        if not (framing or is_mislabelled):
+            return WholeReader(parser, settle)
         error_event = partial(stream_error, self._request.api, self._request.path)
-        held = partial(self.worst_case, limit) if limit is not None else tuple
-        return open_reader(parser, settle, self._framing(), headers, error_event, held)
+        held = () if limit is None else self.worst_case(limit)
+        if framing and not is_mislabelled:
+            return StreamReader(parser, settle, framing, error_event, held)
+        events = StreamReader(parser, settle, ServerSentEvents(), error_event, held)
+        return MislabelledReader(WholeReader(parser, settle), events, error_event)
 
     def _failure(self, status: int, body: bytes) -> Outcome:
         return failed_call(status, body, self.UNCERTAIN_STATUSES, self._request.quirks.billed_errors)

@@ -8,7 +8,7 @@ from spendgate.metering import bodies
 from spendgate.metering.failures import failed_call
 from spendgate.metering.interface import ReplyReader, Request
 from spendgate.metering.pricing.tariffs import SEARCH_NANO
-from spendgate.metering.streams.readers import ErrorReader, UnreadReader, with_request_id
+from spendgate.metering.replies import ErrorReader, UnreadReader, with_request_id
 
 CODEX_SEARCH = "alpha/search"
 

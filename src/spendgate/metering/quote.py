@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
+from spendgate.budgets.admission import Demand
 from spendgate.budgets.records import Line
 from spendgate.budgets.value import replace
 from spendgate.errors import BadRequest
@@ -16,15 +17,15 @@ from spendgate.metering.bounds.outlines import PromptFields
 from spendgate.metering.bounds.prompt import FRAMING_TOKENS, PromptBound, PromptHistory
 from spendgate.metering.bounds.work import (
     COMPACTION_PROMPT_TOKENS,
+    OPEN_WEIGHT_ROUTER_PERCENT,
     REASONING_TOKENS,
+    ROUTER_PERCENT,
     SEARCH_RESULT_TOKENS,
     SERVER_PASSES,
     PricedWork,
     ServerTool,
     Work,
     dearest_rates,
-    demand_of,
-    router_percent,
 )
 from spendgate.metering.features import UNSEEN_INPUT, feature_name, no_bound_text, no_price_text
 from spendgate.metering.habits import HostHabits
@@ -32,7 +33,7 @@ from spendgate.metering.interface import Request
 from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
 from spendgate.metering.pricing.book import MAX_OUTPUT_TOKENS, PriceBook
 from spendgate.metering.pricing.tariffs import STANDARD, RateCard, Tariff
-from spendgate.metering.usage import tokens
+from spendgate.metering.replies import tokens
 
 LONG_CONTEXT_TOKENS = 1_000_000
 
@@ -175,7 +176,12 @@ class MeteredQuote(ABC):
 
     def _hold_percent(self, model: str) -> int:
         """The most that the model may be billed at, as a share of its listed rates."""
-        return max(router_percent(model, self._request.quirks), self._request.quirks.markup_percent)
+        quirks, percent = self._request.quirks, 100
+        if quirks.router:
+            percent = OPEN_WEIGHT_ROUTER_PERCENT if traits(model).open_weight else ROUTER_PERCENT
+        elif "/" in model and not (quirks.listed or quirks.price_list):  # `vendor/model` is the mark of a router.
+            percent = ROUTER_PERCENT
+        return max(percent, quirks.markup_percent)
 
     def _priced_work(self, model: str, tariff: Tariff, work: Work, variant: str | None = None) -> PricedWork:
         variant = self._variant if variant is None else variant
@@ -222,18 +228,32 @@ class MeteredQuote(ABC):
                 SERVER_PASSES * input_tokens + SEARCH_RESULT_TOKENS, 0, 0, self._generates, self._features_nano()
             )
             self._worst.append(self._priced_work(self.model, self._tariff, more))
-        minimum = self._minimum if self._takes_limit else requested
-        self.demand = demand_of(
-            self._worst,
-            requested=requested,
-            minimum=minimum,
-            unpriced=self._unpriced,
-            unbounded=self._unbounded or unseen,
-            note="" if self._takes_limit else self._request.uneditable or "this host takes no output limit",
+        self.demand = self._demand(self._unbounded or unseen)
+
+    def _demand(self, unbounded: str | None) -> Demand:
+        """The sum of all the work, as a function of the output limit."""
+        fixed_nano = len(self._worst) - 1  # Each line is rounded up by itself.
+        fixed_tokens = output_rate = outputs = 0
+        for part in self._worst:
+            work, reading, writing = part.work, part.rates.input, part.rates.output
+            fixed_nano += work.fee_nano - (-(work.input * reading + work.output * writing) // 1_000_000)
+            fixed_tokens += work.input + work.output
+            output_rate += work.input_per_limit * reading + work.output_per_limit * writing
+            outputs += work.input_per_limit + work.output_per_limit
+        requested = self._requested
+        minimum = min(self._minimum, requested) if self._takes_limit else requested
+        note = "" if self._takes_limit else self._request.uneditable or "this host takes no output limit"
+        return Demand(
+            fixed_nano, fixed_tokens, output_rate, requested, outputs, minimum, self._unpriced, unbounded, note=note
         )
 
     def worst_case(self, limit: int) -> tuple[Line, ...]:
-        return tuple([part.line(limit) for part in self._worst])
+        lines = []
+        for part in self._worst:
+            work = part.work
+            read, written = work.input + limit * work.input_per_limit, work.output + limit * work.output_per_limit
+            lines.append(Line(part.model, part.rates, read, 0, 0, written, work.fee_nano))
+        return tuple(lines)
 
     # Tightening it
 

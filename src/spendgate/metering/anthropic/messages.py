@@ -24,7 +24,7 @@ from spendgate.metering.call import MeteredCall
 from spendgate.metering.models import UNLISTED_OUTPUT_TOKENS, traits
 from spendgate.metering.pricing.book import MAX_OUTPUT_TOKENS
 from spendgate.metering.pricing.tariffs import STANDARD
-from spendgate.metering.usage import ReplyParser
+from spendgate.metering.replies import ReplyParser
 
 TOOL_PROMPT_TOKENS = 1000
 BUILT_IN_TOOL_TOKENS = 2500

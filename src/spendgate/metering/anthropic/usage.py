@@ -3,8 +3,8 @@
 from spendgate.budgets.value import replace
 from spendgate.metering.bodies import MAX_NAME_LENGTH, Json, as_object, as_objects, as_text
 from spendgate.metering.models import traits
-from spendgate.metering.pricing.tariffs import STANDARD
-from spendgate.metering.usage import ReplyParser, TokenUsage, highest, markers, text_after, tokens
+from spendgate.metering.pricing.tariffs import STANDARD, TokenUsage
+from spendgate.metering.replies import ReplyParser, highest, markers, text_after, tokens
 
 GEO_PERCENT = 110
 

@@ -9,7 +9,7 @@ from spendgate.metering.bedrock.usage import ConverseParser
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds.media import LONG_CACHE, SHORT_CACHE, PromptFindings
 from spendgate.metering.bounds.work import PricedWork, Work, lowered_budget
-from spendgate.metering.usage import ReplyParser
+from spendgate.metering.replies import ReplyParser
 
 _CONFIG, _EXTRA = "inferenceConfig", "additionalModelRequestFields"
 _LIMITS = (

@@ -18,7 +18,7 @@ from spendgate.metering.bounds.work import PricedWork, Work
 from spendgate.metering.call import MeteredCall
 from spendgate.metering.interface import ReplyReader, Request
 from spendgate.metering.quote import MeterState
-from spendgate.metering.usage import ReplyParser
+from spendgate.metering.replies import ReplyParser
 
 DEFAULT_LIMIT = 512  # What Llama and Titan take where a body names none.
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from spendgate.metering.bedrock.common import shown_model, variant_of
 from spendgate.metering.bedrock.frames import EVERY_FRAME
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
-from spendgate.metering.usage import ReplyParser, TokenUsage, text_after, tokens
+from spendgate.metering.pricing.tariffs import TokenUsage
+from spendgate.metering.replies import ReplyParser, text_after, tokens
 
 _METRICS = "amazon-bedrock-invocationMetrics"
 

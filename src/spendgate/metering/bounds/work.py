@@ -1,4 +1,4 @@
-"""The arithmetic of a worst case."""
+"""The parts of a worst case: the margins, and the work that tools and routers can add."""
 
 import re
 from collections.abc import Sequence
@@ -9,14 +9,11 @@ from functools import lru_cache
 from msgspec import Raw
 from msgspec.structs import astuple
 
-from spendgate.budgets.admission import Demand
-from spendgate.budgets.records import Line, Rates
+from spendgate.budgets.records import Rates
 from spendgate.budgets.value import Value
 from spendgate.metering.bodies import Json, as_object, decode
 from spendgate.metering.bounds.media import LONG_CACHE, NO_CACHE
-from spendgate.metering.models import traits
 from spendgate.metering.pricing.tariffs import RateCard
-from spendgate.metering.quirks import Quirks
 
 # Margins, for what no provider documents a ceiling on. docs/costs.md gives the evidence for each.
 SEARCH_RESULT_TOKENS = 32_000  # What one search adds.
@@ -51,11 +48,6 @@ class PricedWork(Value, frozen=True):
     rates: Rates
     work: Work
     card: RateCard  # What `rates` were chosen from.
-
-    def line(self, limit: int) -> Line:
-        work = self.work
-        read, written = work.input + limit * work.input_per_limit, work.output + limit * work.output_per_limit
-        return Line(self.model, self.rates, read, 0, 0, written, work.fee_nano)
 
 
 @dataclass(slots=True)
@@ -103,13 +95,6 @@ def dearest_rates(card: RateCard, cache: int, has_audio: bool, has_images: bool,
     return Rates(input_rate, card.cache_write, card.cache_read, output_rate)
 
 
-def router_percent(model: str, quirks: Quirks) -> int:
-    """At a host that is not listed, a name such as `vendor/model` is the mark of a router."""
-    if quirks.router:
-        return OPEN_WEIGHT_ROUTER_PERCENT if traits(model).open_weight else ROUTER_PERCENT
-    return ROUTER_PERCENT if "/" in model and not (quirks.listed or quirks.price_list) else 100
-
-
 def with_max_price(routing: Raw | None, worst: Sequence[PricedWork]) -> Json:
     """OpenRouter's `provider` setting, with no host allowed to charge more than is held."""
     given = as_object(decode(routing)) if routing else {}
@@ -123,31 +108,6 @@ def with_max_price(routing: Raw | None, worst: Sequence[PricedWork]) -> Json:
         if not (re.fullmatch(r"\d{1,9}(\.\d{1,30})?", own) and Decimal(own) <= held):
             prices[name] = Raw(f"{held:f}".encode())
     return given | {"max_price": prices}
-
-
-def demand_of(
-    worst: Sequence[PricedWork], *, requested: int, minimum: int, unpriced: str | None, unbounded: str | None, note: str
-) -> Demand:
-    """The sum of all the work, as a function of the output limit."""
-    fixed_nano = len(worst) - 1  # Each line is rounded up by itself.
-    fixed_tokens = output_rate = outputs = 0
-    for part in worst:
-        work, reading, writing = part.work, part.rates.input, part.rates.output
-        fixed_nano += work.fee_nano - (-(work.input * reading + work.output * writing) // 1_000_000)
-        fixed_tokens += work.input + work.output
-        output_rate += work.input_per_limit * reading + work.output_per_limit * writing
-        outputs += work.input_per_limit + work.output_per_limit
-    return Demand(
-        fixed_nano=fixed_nano,
-        fixed_tokens=fixed_tokens,
-        output_rate=output_rate,
-        requested=requested,
-        outputs=outputs,
-        minimum=min(minimum, requested),
-        unpriced=unpriced,
-        unbounded=unbounded,
-        note=note,
-    )
 
 
 def lowered_budget(budget: int, limit: int, least: int) -> int:

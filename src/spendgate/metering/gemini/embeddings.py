@@ -9,7 +9,7 @@ from spendgate.metering import bodies
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.gemini.generate import GeminiCall
 from spendgate.metering.gemini.usage import GeminiParser
-from spendgate.metering.usage import ReplyParser, tokens
+from spendgate.metering.replies import ReplyParser, tokens
 
 TASK_PROMPT_TOKENS = 16
 

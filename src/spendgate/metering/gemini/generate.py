@@ -18,8 +18,8 @@ from spendgate.metering.bounds.work import (
 from spendgate.metering.call import MeteredCall
 from spendgate.metering.features import feature_name
 from spendgate.metering.gemini.usage import GROUNDED_PROMPT_NANO, QUERY_NANO, GeminiParser, variant_of
+from spendgate.metering.replies import ReplyParser
 from spendgate.metering.streams.framing import Framing, JsonArray, ServerSentEvents
-from spendgate.metering.usage import ReplyParser
 
 MAX_CANDIDATES = 1024
 TOOL_PROMPT_TOKENS = 250

@@ -7,8 +7,8 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds.media import LONG_CACHE, PromptFindings
 from spendgate.metering.gemini.generate import GeminiCall, check_no_camel_case
 from spendgate.metering.gemini.usage import GeminiParser, variant_of
+from spendgate.metering.replies import ReplyParser, highest, markers, tokens
 from spendgate.metering.streams.framing import Framing, ServerSentEvents
-from spendgate.metering.usage import ReplyParser, highest, markers, tokens
 
 _MEDIA = ("image", "audio", "video", "document")
 _UNBOUNDED_FIELDS = ("agent", "background", "environment")

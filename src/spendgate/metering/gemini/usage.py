@@ -1,8 +1,8 @@
 """Gemini's generateContent: the reply."""
 
 from spendgate.metering.bodies import Json, as_object, as_objects, as_text
-from spendgate.metering.pricing.tariffs import STANDARD
-from spendgate.metering.usage import ReplyParser, TokenUsage, highest, markers, text_after, tokens
+from spendgate.metering.pricing.tariffs import STANDARD, TokenUsage
+from spendgate.metering.replies import ReplyParser, highest, markers, text_after, tokens
 
 # Search fees, for a model whose price names none.
 QUERY_NANO = 14_000_000

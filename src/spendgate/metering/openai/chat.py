@@ -7,7 +7,8 @@ from spendgate.metering.bodies import Json, as_object, as_objects, as_text
 from spendgate.metering.bounds.work import SEARCH_RESULT_TOKENS, Work, lowered_budget
 from spendgate.metering.openai.common import PREVIEW_SEARCH_NANO, OpenAICall, OpenAIParser
 from spendgate.metering.pricing.book import MAX_OUTPUT_TOKENS
-from spendgate.metering.usage import HIDDEN, ReplyParser, TokenUsage, markers, text_after
+from spendgate.metering.pricing.tariffs import TokenUsage
+from spendgate.metering.replies import HIDDEN, ReplyParser, markers, text_after
 
 MAX_CHOICES = 1024
 TOOL_PROMPT_TOKENS = 1000  # The model behind a compatible server may be Claude.

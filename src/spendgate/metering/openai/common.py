@@ -10,8 +10,8 @@ from spendgate.metering.bounds.media import AUDIO_BASE64_PER_TOKEN, LONG_CACHE, 
 from spendgate.metering.bounds.work import GEMINI_THINKING_FACTOR, PricedWork, Work
 from spendgate.metering.call import MeteredCall
 from spendgate.metering.models import traits
-from spendgate.metering.pricing.tariffs import ANY_VARIANT, STANDARD
-from spendgate.metering.usage import ReplyParser, TokenUsage, highest, tokens
+from spendgate.metering.pricing.tariffs import ANY_VARIANT, STANDARD, TokenUsage
+from spendgate.metering.replies import ReplyParser, highest, tokens
 
 MAX_FALLBACKS = 16
 LEAST_REASONING_TOKENS = 128  # A reasoning model may answer a smaller limit with a 400.

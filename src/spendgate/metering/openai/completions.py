@@ -2,7 +2,7 @@
 
 from spendgate.metering.bodies import Json
 from spendgate.metering.openai.chat import ChatCall, ChatParser
-from spendgate.metering.usage import ReplyParser, text_after
+from spendgate.metering.replies import ReplyParser, text_after
 
 OPENAI_DEFAULT_LIMIT = 16
 

@@ -7,7 +7,8 @@ import msgspec
 from spendgate.metering import bodies
 from spendgate.metering.bodies import Json
 from spendgate.metering.openai.common import OpenAICall, OpenAIParser
-from spendgate.metering.usage import ReplyParser, TokenUsage
+from spendgate.metering.pricing.tariffs import TokenUsage
+from spendgate.metering.replies import ReplyParser
 
 
 class EmbeddingsCall(OpenAICall):

@@ -15,7 +15,8 @@ from spendgate.metering.bounds.work import (
 )
 from spendgate.metering.openai.common import PREVIEW_SEARCH_NANO, OpenAICall, OpenAIParser
 from spendgate.metering.pricing.book import MAX_OUTPUT_TOKENS
-from spendgate.metering.usage import ReplyParser, TokenUsage, highest, markers, text_after, tokens
+from spendgate.metering.pricing.tariffs import TokenUsage
+from spendgate.metering.replies import ReplyParser, highest, markers, text_after, tokens
 
 LEAST_OUTPUT_TOKENS = 16
 LEAST_COMPACTION_TOKENS = 20_000  # OpenAI rejects a lower limit on a request with a `compaction_trigger`.

@@ -1,7 +1,8 @@
-"""A model's rates at one moment, by service tier and prompt size."""
+"""A model's rates at one moment, by service tier and prompt size, and what a call's usage costs at them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from spendgate.budgets.records import Line, Rates
@@ -110,6 +111,53 @@ def flat_tariff(source: str, rates: Rates) -> Tariff:
 
 
 UNPRICED = replace(flat_tariff("nowhere", Rates()), unpriced=True, search_nano=0, file_search_nano=0)
+
+
+# Tokens with a rate of their own: a card's last six fields, and the column of `Rates` that each is a part of.
+_counts_apart = attrgetter("long_written", "audio_input", "audio_read", "audio_output", "image_input", "image_output")
+_COLUMNS_APART = (1, 0, 2, 3, 0, 3)
+
+
+class TokenUsage(Value, frozen=True):
+    """What one model reported, in one shape for every provider."""
+
+    input: int  # All of it: the cached, written, audio and image tokens are parts of this.
+    output: int  # All of it, reasoning included.
+    read: int = 0
+    written: int = 0
+    long_written: int = 0  # Part of `written`.
+    audio_input: int = 0  # Not cached.
+    audio_read: int = 0  # Part of `read`.
+    audio_output: int = 0
+    image_input: int = 0  # Not cached.
+    image_output: int = 0
+    reasoning: int = 0  # Part of `output`, where the reply says.
+    searches: int = 0
+    search_nano: int = 0  # The fee for each, where it is above the one in the model's tariff.
+    file_searches: int = 0
+    model: str = ""  # An advisor or a fallback. Empty for the request's own model, or whichever answered for it.
+    variant: str | None = None  # None where the reply does not say.
+    percent: int = 100
+    prompt: int | None = None  # The largest single prompt, where `input` sums several.
+
+    def lines(self, model: str, tariff: Tariff, variant: str) -> list[Line]:
+        """Raises `ValueError` if the parts are more than their totals."""
+        card = tariff.card(variant, self.prompt or self.input, self.percent)
+        rates = card.rates
+        fee_nano = tariff.request_nano + self.file_searches * tariff.file_search_nano
+        if self.searches:
+            fee_nano += self.searches * max(self.search_nano, tariff.search_nano)
+        counts = [self.input - self.read - self.written, self.written, self.read, self.output]
+        lines = []
+        apart = _counts_apart(self)
+        for tokens, column, rate in zip(apart, _COLUMNS_APART, card[4:], strict=True) if any(apart) else ():
+            if tokens and rate != rates[column]:
+                counts[column] -= tokens
+                own_rates = Rates._make(rate if at == column else rates[at] for at in range(4))
+                lines.append(Line(model, own_rates, *(tokens * (at == column) for at in range(4))))
+        if min(counts) < 0:
+            raise ValueError("the usage contradicts itself")
+        return [Line(model, rates, counts[0], counts[1], counts[2], counts[3], fee_nano), *lines]
 
 
 def at_reported_cost(lines: list[Line], nano_usd: int) -> list[Line]:

@@ -1,106 +1,19 @@
-"""Reading a reply on its way to the client: what it cost, which tools it calls, and whether it has passed its hold."""
+"""Reading a stream on its way to the client: what it cost, which tools it calls, and if it has passed its hold."""
 
 import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from spendgate.budgets.records import ASSUMED, Line, Outcome
-from spendgate.budgets.value import replace
 from spendgate.errors import SpendgateError
-from spendgate.metering.bodies import as_object, as_objects
+from spendgate.metering.bodies import as_object
 from spendgate.metering.failures import is_rejection
 from spendgate.metering.interface import MAX_BODY_BYTES, ReplyReader
+from spendgate.metering.replies import HIDDEN, ReplyParser, WholeReader
 from spendgate.metering.streams.estimate import OutputEstimate
-from spendgate.metering.streams.framing import Framing, ServerSentEvents
-from spendgate.metering.usage import HIDDEN, ReplyParser, reported_nano
+from spendgate.metering.streams.framing import Framing
 
-MAX_REQUEST_ID_LENGTH = 200
-
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _ERROR = re.compile(rb':exception-type|error"(?!: ?null)')
-
-
-def with_request_id(outcome: Outcome, headers: Mapping[str, str], reply_id: str = "") -> Outcome:
-    """The provider's id for the request, or else the one for its reply."""
-    for name in _REQUEST_ID_HEADERS:
-        if name in headers:
-            reply_id = headers[name]
-            break
-    return replace(outcome, request_id=reply_id[:MAX_REQUEST_ID_LENGTH]) if reply_id.isprintable() else outcome
-
-
-class UnreadReader:
-    """A reply whose outcome is known beforehand, relayed as it arrives."""
-
-    streamed = True
-    overrun = False
-    refusal: SpendgateError | None = None
-    pending_tool_calls = 0
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-    def feed(self, chunk: bytes) -> bytes:
-        return chunk
-
-    def finish(self) -> bytes:
-        return b""
-
-    def release(self, refusal: SpendgateError | None) -> bytes:
-        return b""
-
-
-class ErrorReader(UnreadReader):
-    """A reply that is not a success. It is relayed in one piece."""
-
-    streamed = False
-
-    def __init__(self, settle: Callable[[bytes], Outcome]) -> None:
-        super().__init__(ASSUMED)
-        self._settle = settle
-        self._body = bytearray()
-
-    def feed(self, chunk: bytes) -> bytes:
-        self._body += chunk
-        return b""
-
-    def finish(self) -> bytes:
-        body = bytes(self._body)
-        self.outcome = self._settle(body)
-        return body
-
-
-class WholeReader:
-    """A reply that is relayed in one piece."""
-
-    streamed = False
-
-    def __init__(self, parser: ReplyParser, settle: Callable[[], Outcome]) -> None:
-        self.overrun = False
-        self.refusal: SpendgateError | None = None
-        self.outcome = ASSUMED
-        self.pending_tool_calls = 0
-        self._parser, self._settle = parser, settle
-        self._chunks: list[bytes] = []
-        self._body = b""
-
-    def feed(self, chunk: bytes) -> bytes:
-        self._chunks.append(chunk)
-        return b""
-
-    def finish(self) -> bytes:
-        self._body, self._chunks = b"".join(self._chunks), []
-        self._parser.sample = (self._body,)
-        try:
-            self.pending_tool_calls = sum(map(self._parser.whole, as_objects(self._parser.parse(self._body))))
-        except (ValueError, RecursionError):
-            self._parser.complete = False
-        self.outcome = self._settle()
-        return b"" if self.pending_tool_calls else self._body
-
-    def release(self, refusal: SpendgateError | None) -> bytes:
-        self.pending_tool_calls, self.refusal = 0, refusal
-        return b"" if refusal else self._body
 
 
 class StreamReader:
@@ -268,24 +181,3 @@ class MislabelledReader:
     def release(self, refusal: SpendgateError | None) -> bytes:
         ready = self._reader.release(refusal)
         return self._error_event(refusal.message) if refusal and self._reader is self._whole else ready
-
-
-def open_reader(
-    parser: ReplyParser,
-    settle: Callable[[], Outcome],
-    framing: Framing | None,
-    headers: Mapping[str, str],
-    error_event: Callable[[str], bytes],
-    held: Callable[[], Sequence[Line]],
-) -> ReplyReader:
-    """The reader for a successful reply. `framing` is that of the stream that was asked for, if one was."""
-    content_type = headers.get("content-type", "").lower()
-    mislabelled = ("json" if isinstance(framing, ServerSentEvents) else "event-stream") in content_type
-    if framing and not mislabelled:
-        return StreamReader(parser, settle, framing, error_event, held())
-    if cost := headers.get("x-litellm-response-cost"):  # Not known when a stream starts.
-        parser.reported_nano = reported_nano(cost)
-    if not mislabelled:
-        return WholeReader(parser, settle)
-    events = StreamReader(parser, settle, ServerSentEvents(), error_event, held())
-    return MislabelledReader(WholeReader(parser, settle), events, error_event)

@@ -1,74 +1,30 @@
-"""What a reply says that it used, and what that costs."""
+"""Reading a reply: what it says that it used, and which tools it calls. `streams/` does so event by event."""
 
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import msgspec
 
 from spendgate.budgets.amounts import nano_up
-from spendgate.budgets.records import Line, Rates
-from spendgate.budgets.value import Value
-from spendgate.metering.bodies import Json, as_object
-from spendgate.metering.pricing.tariffs import Tariff
+from spendgate.budgets.records import ASSUMED, Outcome
+from spendgate.budgets.value import replace
+from spendgate.errors import SpendgateError
+from spendgate.metering.bodies import Json, as_object, as_objects
+from spendgate.metering.pricing.tariffs import TokenUsage
 
 MAX_REPORTED_TOKENS = 10**10
 MAX_REPORTED_USD = 10**6
+MAX_REQUEST_ID_LENGTH = 200
 HIDDEN = -1
 
 WRITTEN = re.compile(rb'"(?:(?:content|text|thinking|arguments|delta)": ?"[^"]|tool_use"|functionCall")')
 
 _COST_FIELDS = frozenset(("cost", "total_cost", "estimated_cost", "cost_in_usd_ticks"))
-
-# Tokens with a rate of their own: a card's last six fields, and the column of `Rates` that each is a part of.
-_counts_apart = attrgetter("long_written", "audio_input", "audio_read", "audio_output", "image_input", "image_output")
-_COLUMNS_APART = (1, 0, 2, 3, 0, 3)
-
-
-class TokenUsage(Value, frozen=True):
-    """What one model reported, in one shape for every provider."""
-
-    input: int  # All of it: the cached, written, audio and image tokens are parts of this.
-    output: int  # All of it, reasoning included.
-    read: int = 0
-    written: int = 0
-    long_written: int = 0  # Part of `written`.
-    audio_input: int = 0  # Not cached.
-    audio_read: int = 0  # Part of `read`.
-    audio_output: int = 0
-    image_input: int = 0  # Not cached.
-    image_output: int = 0
-    reasoning: int = 0  # Part of `output`, where the reply says.
-    searches: int = 0
-    search_nano: int = 0  # The fee for each, where it is above the one in the model's tariff.
-    file_searches: int = 0
-    model: str = ""  # An advisor or a fallback. Empty for the request's own model, or whichever answered for it.
-    variant: str | None = None  # None where the reply does not say.
-    percent: int = 100
-    prompt: int | None = None  # The largest single prompt, where `input` sums several.
-
-    def lines(self, model: str, tariff: Tariff, variant: str) -> list[Line]:
-        """Raises `ValueError` if the parts are more than their totals."""
-        card = tariff.card(variant, self.prompt or self.input, self.percent)
-        rates = card.rates
-        fee_nano = tariff.request_nano + self.file_searches * tariff.file_search_nano
-        if self.searches:
-            fee_nano += self.searches * max(self.search_nano, tariff.search_nano)
-        counts = [self.input - self.read - self.written, self.written, self.read, self.output]
-        lines = []
-        apart = _counts_apart(self)
-        for tokens, column, rate in zip(apart, _COLUMNS_APART, card[4:], strict=True) if any(apart) else ():
-            if tokens and rate != rates[column]:
-                counts[column] -= tokens
-                own_rates = Rates._make(rate if at == column else rates[at] for at in range(4))
-                lines.append(Line(model, own_rates, *(tokens * (at == column) for at in range(4))))
-        if min(counts) < 0:
-            raise ValueError("the usage contradicts itself")
-        return [Line(model, rates, counts[0], counts[1], counts[2], counts[3], fee_nano), *lines]
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 
 
 def markers(*patterns: bytes) -> tuple[re.Pattern[bytes], ...]:
@@ -178,3 +134,86 @@ def reported_nano(cost: object) -> int:
         return nano_up(usd) if 0 < usd <= MAX_REPORTED_USD else 0
     except (ValueError, InvalidOperation):
         return 0
+
+
+def with_request_id(outcome: Outcome, headers: Mapping[str, str], reply_id: str = "") -> Outcome:
+    """The provider's id for the request, or else the one for its reply."""
+    for name in _REQUEST_ID_HEADERS:
+        if name in headers:
+            reply_id = headers[name]
+            break
+    return replace(outcome, request_id=reply_id[:MAX_REQUEST_ID_LENGTH]) if reply_id.isprintable() else outcome
+
+
+class UnreadReader:
+    """A reply whose outcome is known beforehand, relayed as it arrives."""
+
+    streamed = True
+    overrun = False
+    refusal: SpendgateError | None = None
+    pending_tool_calls = 0
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def feed(self, chunk: bytes) -> bytes:
+        return chunk
+
+    def finish(self) -> bytes:
+        return b""
+
+    def release(self, refusal: SpendgateError | None) -> bytes:
+        return b""
+
+
+class ErrorReader(UnreadReader):
+    """A reply that is not a success. It is relayed in one piece."""
+
+    streamed = False
+
+    def __init__(self, settle: Callable[[bytes], Outcome]) -> None:
+        super().__init__(ASSUMED)
+        self._settle = settle
+        self._body = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._body += chunk
+        return b""
+
+    def finish(self) -> bytes:
+        body = bytes(self._body)
+        self.outcome = self._settle(body)
+        return body
+
+
+class WholeReader:
+    """A reply that is relayed in one piece."""
+
+    streamed = False
+
+    def __init__(self, parser: ReplyParser, settle: Callable[[], Outcome]) -> None:
+        self.overrun = False
+        self.refusal: SpendgateError | None = None
+        self.outcome = ASSUMED
+        self.pending_tool_calls = 0
+        self._parser, self._settle = parser, settle
+        self._chunks: list[bytes] = []
+        self._body = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._chunks.append(chunk)
+        return b""
+
+    def finish(self) -> bytes:
+        self._body, self._chunks = b"".join(self._chunks), []
+        self._parser.sample = (self._body,)
+        try:
+            self.pending_tool_calls = sum(map(self._parser.whole, as_objects(self._parser.parse(self._body))))
+        except (ValueError, RecursionError):
+            self._parser.complete = False
+        self.outcome = self._settle()
+        return b"" if self.pending_tool_calls else self._body
+
+    def release(self, refusal: SpendgateError | None) -> bytes:
+        self.pending_tool_calls, self.refusal = 0, refusal
+        return b"" if refusal else self._body
