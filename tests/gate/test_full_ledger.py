@@ -14,7 +14,7 @@ from tests.gateway.live_run import CHAT
 
 @pytest.fixture
 def client(monkeypatch):
-    monkeypatch.setattr("spendgate.ledger.book.MAX_CELLS", 200)
+    monkeypatch.setattr("spendgate.ledger.files.MAX_CELLS", 200)
     with FakeProvider() as provider:
         yield openai.OpenAI(base_url=provider.env["OPENAI_BASE_URL"], api_key=provider.env["OPENAI_API_KEY"])
 

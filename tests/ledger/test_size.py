@@ -11,7 +11,7 @@ from tests.ledger.samples import call, problems, row, start
 def _small_limit(request, monkeypatch):
     module, name, limit = request.param
     monkeypatch.setattr(f"spendgate.vmark.{module}.{name}", limit)
-    monkeypatch.setattr(f"spendgate.ledger.book.{name}", limit)
+    monkeypatch.setattr(f"spendgate.ledger.files.{name}", limit)
 
 
 def test_a_runs_ledger_is_full_while_a_call_in_flight_still_fits():

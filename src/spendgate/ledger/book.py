@@ -1,7 +1,6 @@
-"""A document opened as a ledger: what it allows, what is wrong with it, and how rows are laid out in it."""
+"""A document opened as a ledger: what it allows, and what is wrong with it."""
 
 import re
-from collections.abc import Sequence
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -10,18 +9,15 @@ from spendgate import vmark
 from spendgate.budgets.amounts import Limit
 from spendgate.errors import LedgerError
 from spendgate.ledger import files
-from spendgate.ledger.cells import CAPS, COUNT_COLUMNS, TOTALS, ambiguous_count, one_line, table_row
+from spendgate.ledger.cells import CAPS, COUNT_COLUMNS, TOTALS, ambiguous_count, one_line
 from spendgate.ledger.marker import RUNS, read_marker
 from spendgate.ledger.overview import Overview
-from spendgate.vmark import MAX_BYTES, Document, Edit, Evaluation, Finding, Tally
+from spendgate.vmark import Document, Edit, Evaluation, Finding, Tally
 from spendgate.vmark.cells import cell_edits, decoration_of, review_cells
-from spendgate.vmark.table import MAX_CELLS
 from spendgate.vmark.values import BARE, Decoration
 
 if TYPE_CHECKING:
     from spendgate.ledger.seal import SealedRun
-
-_FULL = 0.9  # Of what can be read. The rest is for calls that were admitted and are not yet recorded.
 
 
 class Book:
@@ -43,6 +39,7 @@ class Book:
                 "`spendgate init` writes one"
             )
         self.sheet, self.table = sheet, sheet.table
+        self.size_limit = files.SizeLimit(name, len(self.table.headers))
         self.inputs = [header for header, column in sheet.columns.items() if not column.rule]
         self.evaluation = Evaluation(self.document)
         self.tally = Tally(self.document, "calls", self.evaluation)
@@ -72,18 +69,6 @@ class Book:
     def steps(self) -> int:
         """The number of its last step. A run may take several rows for one; any other row is a step."""
         return len(self.table) + (self.runs[-1].state.steps - self.runs[-1].state.rows if self.runs else 0)
-
-    def share_used(self, size_bytes: int, rows: int) -> float:
-        """Of the largest ledger that can be read, if this one had that size and that many calls' rows."""
-        return max(size_bytes / MAX_BYTES, (rows + 2) * (len(self.table.headers) + 1) / MAX_CELLS)
-
-    def why_full(self, size_bytes: int, rows: int) -> str | None:
-        if self.share_used(size_bytes, rows) < _FULL:
-            return None
-        return (
-            f"{self.name} is full: it is near the most that can be read, {MAX_BYTES >> 20} MB or {MAX_CELLS:,} cells; "
-            "start a new ledger"
-        )
 
     def cap(self, limit: Limit) -> Decimal | None:
         """Its cap on that limit. Any but the budget counts only if an assert ties it to its total."""
@@ -148,22 +133,6 @@ class Book:
     def overview(self) -> Overview:
         """Of the document's own rows. Where a new row can change their costs, of the costs as they now are."""
         return Overview(self.evaluation if self.tally.is_incremental else self.tally.evaluation)
-
-    def lay_out(self, rows: Sequence[Sequence[str]]) -> bytes:
-        """Lines for these cells, padded if the table's own header is."""
-        if self._formats:
-            rows = [list(map(format, row, self._formats)) for row in rows]
-        newline = self.document.newline.decode()
-        return "".join([table_row(row) + newline for row in rows]).encode()
-
-    @cached_property
-    def _formats(self) -> list[str]:
-        lines = re.compile(rb"[^\r\n]+").finditer(self.document.data, self.table.start)
-        header, rule = (next(lines)[0].decode() for _ in range(2))
-        if len(header) != len(rule):
-            return []
-        cells = rule.strip().strip("|").split("|")
-        return [f"{'>' if cell.rstrip().endswith(':') else '<'}{max(len(cell) - 2, 1)}" for cell in cells]
 
 
 def split_lines(lines: bytes) -> list[list[str]]:

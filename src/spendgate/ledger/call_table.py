@@ -18,6 +18,7 @@ from spendgate.ledger.cells import (
     TOKEN_COLUMNS,
     one_line,
 )
+from spendgate.ledger.overview import lay_out
 from spendgate.ledger.rows import Layout, Row
 from spendgate.vmark import Edit, Evaluation, Fault
 from spendgate.vmark.names import dependencies, reduced
@@ -107,7 +108,7 @@ class CallTable:
     def _write(self, rows: list[list[str]]) -> None:
         self.row_hash.add([row[index] for index in self.row_hash.columns] for row in rows)
         self._overview.add(rows)
-        text = self._book.lay_out(rows)
+        text = lay_out(self._book.document, self._book.table, rows)
         if self._chunks and len(self._chunks[-1]) < CHUNK_BYTES:
             text = self._chunks.pop() + text
         self._chunks.append(text)

@@ -1,7 +1,6 @@
 """Untrusted text into a table cell and back, and the names that spendgate knows in a ledger."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 TOKEN_COLUMNS = ("InputTok", "CacheWriteTok", "CacheReadTok", "OutputTok")  # In the order of `Rates`.
@@ -66,7 +65,3 @@ def ambiguous_count(text: str) -> str | None:
         f'"{text}", which is ambiguous: its point could separate thousands or decimals; '
         f"write {text.replace('.', '')} or {text.rstrip('0').rstrip('.') if text.endswith('0') else text + '0'}"
     )
-
-
-def table_row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"

@@ -7,12 +7,9 @@ from typing import Literal
 import msgspec
 
 from spendgate.budgets.amounts import NOTHING, Amount, nano_up
-from spendgate.ledger.rows import comment_json
 
 Layer = Literal["base_url", "proxy", "fence", "client"]
 """A way in which calls reached the gateway. `client` is an instrumented client in Python."""
-
-MAX_NAMES = 50  # Of hosts, and of credentials. The rest are only counted.
 
 
 class _Fields(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -64,17 +61,6 @@ class RunFacts(_Fields, frozen=True, kw_only=True):
     tags: Mapping[str, str] = {}
     timezone: str = ""  # Of the named budget that an export is of. Its page shows local times.
 
-    def bounded(self) -> "RunFacts":
-        """With no list of names longer than `MAX_NAMES`."""
-        return msgspec.structs.replace(
-            self,
-            other_hosts=self.other_hosts[:MAX_NAMES],
-            more_hosts=self.more_hosts + len(self.other_hosts[MAX_NAMES:]),
-            refused_hosts=self.refused_hosts[:MAX_NAMES],
-            distrusting_hosts=self.distrusting_hosts[:MAX_NAMES],
-            own_credentials=self.own_credentials[:MAX_NAMES],
-        )
-
 
 class LimitRaise(_Fields, frozen=True, kw_only=True):
     """One limit that `spendgate raise` changed. `old` and `new` are text, such as `$2.00`."""
@@ -97,9 +83,6 @@ class RunDetails(_Fields, frozen=True, kw_only=True):
     opening_params: tuple[tuple[str, str], ...] | None = None  # The document's settings before those raises.
     provider: str = ""  # Of all its calls, if they had the same one and the table has no place for it.
     facts: RunFacts = RunFacts()
-
-    def text(self) -> str:
-        return comment_json(msgspec.to_builtins(self))
 
     @classmethod
     def parse(cls, text: str) -> "RunDetails":

@@ -6,14 +6,36 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from spendgate.errors import LedgerError
 from spendgate.ledger.locks import FileLock, beside
 from spendgate.vmark import MAX_BYTES
+from spendgate.vmark.table import MAX_CELLS
 
 StrPath = str | os.PathLike[str]
 
+_FULL = 0.9  # Of what can be read. The rest is for calls that were admitted and are not yet recorded.
+
 _claims: set["Claim"] = set()
+
+
+class SizeLimit(NamedTuple):
+    """How large a ledger can grow and still be read."""
+
+    name: str
+    columns: int  # Of its table of calls.
+
+    def share_used(self, size_bytes: int, rows: int) -> float:
+        return max(size_bytes / MAX_BYTES, (rows + 2) * (self.columns + 1) / MAX_CELLS)
+
+    def why_full(self, size_bytes: int, rows: int) -> str | None:
+        if self.share_used(size_bytes, rows) < _FULL:
+            return None
+        return (
+            f"{self.name} is full: it is near the most that can be read, {MAX_BYTES >> 20} MB or {MAX_CELLS:,} cells; "
+            "start a new ledger"
+        )
 
 
 def read(path: StrPath) -> bytes | None:

@@ -22,6 +22,7 @@ from spendgate.ledger.cells import (
     ambiguous_count,
     escape,
 )
+from spendgate.ledger.overview import lay_out
 from spendgate.vmark import Evaluation, Fault, apply_edits, canonical
 from spendgate.vmark.values import BARE, match_number
 
@@ -121,7 +122,7 @@ def _open(place: files.StrPath, path: files.StrPath) -> _GatedBook:
 
 
 def _with_room(book: _GatedBook) -> _GatedBook:
-    if full := book.why_full(len(book.document.data), len(book.table)):
+    if full := book.size_limit.why_full(len(book.document.data), len(book.table)):
         raise LedgerError(full)
     return book
 
@@ -215,10 +216,10 @@ def _save(book: _GatedBook, place: str) -> None:
     edits, lines = book.updates()
     overview, cells = book.overview(), split_lines(lines)
     overview.add(cells)
-    added = (book.table.end, book.table.end, book.lay_out(cells))
+    added = (book.table.end, book.table.end, lay_out(book.document, book.table, cells))
     data, rows = apply_edits(book.document.data, [*edits, *overview.edits(), added]), len(book.table) + 1
-    if book.share_used(len(data), rows) > 1:
-        raise LedgerError(f"the row was not added, as {book.why_full(len(data), rows)}")
+    if book.size_limit.share_used(len(data), rows) > 1:
+        raise LedgerError(f"the row was not added, as {book.size_limit.why_full(len(data), rows)}")
     files.replace(place, [data])
 
 

@@ -1,4 +1,4 @@
-"""The parts of a ledger that are there only for its readers: the table of spend by model, and the columns' widths.
+"""The parts of a ledger that are there only for its readers: the table of spend by model, and the layout of its rows.
 
 VisiMark has no grouped sum, so to other tools the table by model is prose. `spendgate check` recomputes it.
 """
@@ -10,7 +10,7 @@ from functools import cache
 from itertools import pairwise
 
 from spendgate.budgets.amounts import money, nano_up
-from spendgate.ledger.cells import CALL_COLUMNS, MAX_NAME_CHARS, cell_name, escape, table_row
+from spendgate.ledger.cells import CALL_COLUMNS, MAX_NAME_CHARS, cell_name, escape
 from spendgate.vmark import Document, Edit, Evaluation, Finding, Table, apply_edits, parse, read_number
 from spendgate.vmark.values import ARITHMETIC
 
@@ -18,10 +18,27 @@ MARK = "<!--spendgate:by-model-->"
 COLUMNS = ("Model", "Calls", "Spent")
 MAX_MODELS = 12
 
+_LINE = re.compile(rb"[^\r\n]+")
 _PADDED = ("Model", "Time", "Label", "Note", "Provider")
 _MAX_PADDED_CHARS = 60
 _NONE = (0, Decimal(0))
 _NO_BREAK_SPACE = "\u00a0"
+
+
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def lay_out(document: Document, table: Table, rows: Sequence[Sequence[str]]) -> bytes:
+    """Lines for these cells, padded if the table's own header is."""
+    lines = _LINE.finditer(document.data, table.start)
+    header, rule = (next(lines)[0].decode() for _ in range(2))
+    if len(header) == len(rule):
+        cells = rule.strip().strip("|").split("|")
+        formats = [f"{'>' if cell.rstrip().endswith(':') else '<'}{max(len(cell) - 2, 1)}" for cell in cells]
+        rows = [list(map(format, row, formats)) for row in rows]
+    newline = document.newline.decode()
+    return "".join([table_row(row) + newline for row in rows]).encode()
 
 
 def by_model_table(rows: Iterable[Sequence[str]] = ()) -> str:
@@ -43,6 +60,7 @@ class Overview:
         self._document = document = evaluation.document
         self._tables = _marked_tables(document)
         self._models: dict[str, tuple[int, Decimal]] = {}  # Calls and dollars, by the cell in `Model`.
+        self._names: dict[str, str] = {}  # What the table by model shows for each of those cells.
         self._longest = dict.fromkeys(_PADDED, 0)
         sheet = document.sheets.get("calls")
         self._calls = sheet.table if sheet else None
@@ -90,7 +108,9 @@ class Overview:
     def _rows(self) -> list[tuple[str, ...]]:
         merged: dict[str, tuple[int, int]] = {}
         for cell, (calls, usd) in self._models.items():
-            before = merged.get(name := escape(cell_name(cell)[:MAX_NAME_CHARS]) or "(no model)", (0, 0))
+            if cell not in self._names:
+                self._names[cell] = escape(cell_name(cell)[:MAX_NAME_CHARS]) or "(no model)"
+            before = merged.get(name := self._names[cell], (0, 0))
             merged[name] = before[0] + calls, before[1] + nano_up(usd)
         ranked = sorted(((n, *t) for n, t in merged.items() if any(t)), key=lambda row: (-row[2], row[0]))
         if len(ranked) > MAX_MODELS:
@@ -107,7 +127,7 @@ class Overview:
             return []
         edits = []
         data, start = self._document.data, self._calls.start
-        header = next(re.compile(rb"[^\r\n]+").finditer(data, start))[0]
+        header = next(_LINE.finditer(data, start))[0]
         for name, chars in self._longest.items():
             padding = header_padding(name, chars).encode()
             found = re.search(rb"\b%b((?:\xc2\xa0)*)" % name.encode() + rb"(?= ?\|)", header)

@@ -3,21 +3,26 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import msgspec
+
 from spendgate.budgets.amounts import NOTHING, UNLIMITED, Amount, Limit, Limits, dollars, usd_text
 from spendgate.budgets.records import Entry, Rates
+from spendgate.budgets.value import replace
 from spendgate.errors import LedgerError, UsageError
 from spendgate.ledger import history, seal, template
 from spendgate.ledger.book import Book, number
 from spendgate.ledger.call_table import CallTable
 from spendgate.ledger.caps import cap_edits, document_limits, raised
-from spendgate.ledger.cells import escape, table_row
+from spendgate.ledger.cells import escape
 from spendgate.ledger.facts import LimitRaise, RunDetails, RunFacts
 from spendgate.ledger.marker import RUNS, upgrade_edits
-from spendgate.ledger.rows import name_cell, rate_cells, time_text
+from spendgate.ledger.overview import table_row
+from spendgate.ledger.rows import comment_json, name_cell, rate_cells, time_text
 from spendgate.ledger.run_rows import RecordedRun, caps_text, recorded_runs, unclosed_run, unrecovered
 from spendgate.vmark import Table, apply_edits
 
 NEEDED_INPUTS = ("Step", "Model", "InputTok", "OutputTok", "InCostPerM", "OutCostPerM")
+MAX_NAMES = 50  # Of hosts, and of credentials, in a run's row. The rest are only counted.
 _BATCH = 1000  # Entries turned into rows at a time, which bounds the memory of a long export.
 
 
@@ -70,6 +75,7 @@ class RunLedger:
         self._pending: list[Entry] = []
         self._total, self._entries, self._breaches, self._last_step = NOTHING, 0, 0, self.steps
         self._rates_met: dict[tuple[str, Rates], None] = {}
+        self._heading = self._heading_cells()
 
     @classmethod
     def recovering(cls, opening: bytes, name: str) -> "RunLedger":
@@ -81,6 +87,7 @@ class RunLedger:
         ledger._run_id, ledger._started, ledger.limits = last.run_id, last.started, last.limits
         ledger.facts, ledger.spent = last.details.facts, ledger.spent.minus(last.unrecorded)
         ledger.allowance = last.unrecorded if last.details.allowance else None
+        ledger._heading = ledger._heading_cells()
         return ledger
 
     def _load(self, book: Book) -> None:
@@ -109,6 +116,7 @@ class RunLedger:
             self._load(Book(apply_edits(book.document.data, cap_edits(book, limits)), book.name))
         self.limits = new_limits
         self._raises += [*raises, *others]
+        self._heading = self._heading_cells()
 
     def end(self, how: Literal["closed", "killed", "raised"]) -> None:
         self._ended = how
@@ -116,8 +124,8 @@ class RunLedger:
     def render(self) -> list[bytes]:
         """The whole file, in chunks that later calls leave alone."""
         chunks = self._chunks(None)
-        size = sum(map(len, chunks)), self._table.row_count
-        self.full, self.is_readable = self._shut or self._book.why_full(*size), self._book.share_used(*size) <= 1
+        size, limit = (sum(map(len, chunks)), self._table.row_count), self._book.size_limit
+        self.full, self.is_readable = self._shut or limit.why_full(*size), limit.share_used(*size) <= 1
         return chunks
 
     def _chunks(self, own_row: list[bytes] | None) -> list[bytes]:
@@ -167,7 +175,7 @@ class RunLedger:
             raises=tuple(self._raises),
             opening_params=None if self._opening_params == rules.params else self._opening_params,
             provider="" if self._table.layout.comment_column or len(named) != 1 else min(named),
-            facts=self.facts.bounded(),
+            facts=_bounded(self.facts),
         )
         state = seal.SealedState(
             rows=self._table.row_count,
@@ -176,18 +184,19 @@ class RunLedger:
             tool_calls=everything.tool_calls,
             rules=rules.tags,
             params=rules.params,
-            details=details.text(),
+            details=comment_json(msgspec.to_builtins(details)),
         )
         ended = self._ended + (f", at most {dollars(details.allowance.nano_usd)}" if details.allowance else "")
-        heading = name_cell(self._run_id), time_text(self._started), self._caps_cell()
-        cells = (*heading, str(total.model_calls), usd_text(total.nano_usd), str(self._breaches), ended)
+        cells = (*self._heading, str(total.model_calls), usd_text(total.nano_usd), str(self._breaches), ended)
         self.digest = seal.digest(self._last.digest, self._table.row_hash, rules.texts, cells, state)
         return seal.SealedRun(cells, self.digest, state)
 
-    def _caps_cell(self) -> str:
+    def _heading_cells(self) -> tuple[str, str, str]:
+        """Those of the run's row that its calls do not change: its id, its start and its caps."""
         edited = (f"{name} changed {change}" for name, change in seal.changes(self._last.state, self._opening_params))
         raises = (f"{r.setting} raised from {r.old} to {r.new} by {r.who} at {time_text(r.at)}" for r in self._raises)
-        return "; ".join([caps_text(self.limits), *edited, *map(escape, raises)])
+        caps = "; ".join([caps_text(self.limits), *edited, *map(escape, raises)])
+        return name_cell(self._run_id), time_text(self._started), caps
 
     def _new_rates(self) -> list[bytes]:
         met = dict.fromkeys((name_cell(model), *rate_cells(rates)) for model, rates in self._rates_met)
@@ -212,6 +221,17 @@ def raise_closed(opening: bytes, limits: Limits, who: str, at: float, *, name: s
     ledger.raise_limits(limits, who, at)
     ledger.end("raised")
     return opening if ledger.limits == before else b"".join(ledger.render())
+
+
+def _bounded(facts: RunFacts) -> RunFacts:
+    return replace(
+        facts,
+        other_hosts=facts.other_hosts[:MAX_NAMES],
+        more_hosts=facts.more_hosts + len(facts.other_hosts[MAX_NAMES:]),
+        refused_hosts=facts.refused_hosts[:MAX_NAMES],
+        distrusting_hosts=facts.distrusting_hosts[:MAX_NAMES],
+        own_credentials=facts.own_credentials[:MAX_NAMES],
+    )
 
 
 def _open(opening: bytes | None, limits: Limits, name: str) -> tuple[Book, list[RecordedRun]]:
@@ -247,7 +267,7 @@ def _why_shut(book: Book) -> str | None:
             f"{book.name} records a breach: a provider billed more than was held. "
             f"To go on, review the marked rows and set `accepted_breaches` to {breaches}, or start a new ledger"
         )
-    return book.why_full(len(book.document.data), len(book.table))
+    return book.size_limit.why_full(len(book.document.data), len(book.table))
 
 
 def _rate_card(book: Book) -> Table | None:

@@ -2,8 +2,9 @@
 
 from spendgate.budgets.amounts import Limit, Limits, dollars, usd_text
 from spendgate.ledger import overview
-from spendgate.ledger.cells import CALL_COLUMNS, CAPS, RATE_COLUMNS, TEXT_COLUMNS, TOKEN_COLUMNS, TOTALS, table_row
+from spendgate.ledger.cells import CALL_COLUMNS, CAPS, RATE_COLUMNS, TEXT_COLUMNS, TOKEN_COLUMNS, TOTALS
 from spendgate.ledger.marker import RUNS, marker_text
+from spendgate.ledger.overview import table_row
 
 CARD_COLUMNS = ("Model", "Input $/M", "Cache write $/M", "Cache read $/M", "Output $/M")
 RUN_COLUMNS = ("Run", "Started", "Caps", "Calls", "Spent", "Breaches", "Ended", "Seal")

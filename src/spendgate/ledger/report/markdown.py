@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from spendgate.budgets.amounts import money
 from spendgate.ledger import wording
-from spendgate.ledger.cells import escape, table_row
+from spendgate.ledger.cells import escape
+from spendgate.ledger.overview import table_row
 from spendgate.ledger.report.overall import SpendReport
 from spendgate.ledger.report.summary import ranked, share, shown
 from spendgate.ledger.verdict import LedgerVerdict, Standing
