@@ -7,7 +7,7 @@ from spendgate.agent.terminal import Terminal
 from spendgate.alerts import configured_alerter
 from spendgate.budgets.amounts import Limit, limit_flag, suggested_cap
 from spendgate.errors import BudgetExceeded
-from spendgate.gate.events import LimitsChanged, Refused, Settled, WaitingAtCap
+from spendgate.gate.events import LimitsChanged, Refused, WaitingAtCap
 from spendgate.ledger.facts import BindingLimit
 from spendgate.runs.control import ControlSocket
 from spendgate.runs.run import Run
@@ -15,7 +15,7 @@ from spendgate.runs.run import Run
 _WARN_AT = 0.8
 _PINNED = ", as this run found it"
 
-OwnerEvent = Settled | WaitingAtCap | Refused | LimitsChanged
+OwnerEvent = WaitingAtCap | Refused | LimitsChanged
 
 
 class OwnerNotices:
@@ -26,12 +26,12 @@ class OwnerNotices:
         self._control = control
         self._terminal = terminal
         self._tell = tell
-        self._given: set[str] = set()
+        self._given: dict[str, object] = {}
 
     def __call__(self, event: OwnerEvent) -> None:
-        if isinstance(event, Settled) and "near" not in self._given:
-            self._warn_if_near()
-        elif isinstance(event, WaitingAtCap) and self._is_first("waiting"):
+        if isinstance(event, WaitingAtCap | Refused):
+            self.warn_if_near()  # So that the notices come in order.
+        if isinstance(event, WaitingAtCap) and self._is_first("waiting"):
             notice = f"calls are waiting: {event.error.message}. To go on: {self._command(event.error)}"
             self._show(notice, f"spendgate is waiting. To go on: {self._command(event.error)}")
             if alerter := configured_alerter():
@@ -44,7 +44,8 @@ class OwnerNotices:
             self._given.clear()
             self._terminal.restore_title()
 
-    def _warn_if_near(self) -> None:
+    def warn_if_near(self) -> None:
+        """The supervisor calls this twice a second. Other runs, too, can bring a shared budget near its cap."""
         budget = self._run.budget
         if (left := budget.left()) and left.cap and left.share_spent >= _WARN_AT and self._is_first("near"):
             limit, whose = left.limit, "" if left.budget == budget.name else f" of {left.budget!r}"
@@ -53,9 +54,8 @@ class OwnerNotices:
                 self._tell(notice + (f"; a raise needs --code {code}" if (code := self._control.code) else ""))
 
     def _is_first(self, kind: str) -> bool:
-        is_first = kind not in self._given
-        self._given.add(kind)
-        return is_first
+        asker = object()  # Two threads may ask at once.
+        return self._given.setdefault(kind, asker) is asker
 
     def _show(self, line: str, short: str) -> None:
         if self._terminal.full_screen:

@@ -70,9 +70,10 @@ class Supervisor:
             watchdog.watch(child.group)
             control = stack.enter_context(ControlSocket(run))
             run.budget.listen(self._hear, LimitsChanged | Refused | StoppedUpstream)
-            run.budget.listen(OwnerNotices(run, control, child.terminal, self._tell), OwnerEvent)
+            run.budget.listen(notices := OwnerNotices(run, control, child.terminal, self._tell), OwnerEvent)
             gateway.start(on_failure=child.end)
-            code, expired = child.wait(run.budget.time_left)
+            code, expired = child.wait(run.budget.time_left, notices.warn_if_near)
+        notices.warn_if_near()
         run.set_facts(own_credentials=tuple(sorted(gateway.own_logins)), expired=expired)
         return Ending(code, expired, self._retrying, child.interrupted)
 

@@ -154,10 +154,14 @@ def unreachable(upstream: Upstream, error: Exception) -> str:
 
 def reply_headers(reply: aiohttp.ClientResponse, upstream: Upstream) -> CIMultiDict[str]:
     headers = _without(reply.headers, _PER_HOP)
-    for key in upstream.secrets:
+    for key in _secrets(upstream):
         if key in "".join(headers.values()):
             headers = CIMultiDict([header for header in headers.items() if key not in header[1]])
     return headers
+
+
+def _secrets(upstream: Upstream) -> list[str]:
+    return upstream.secrets + upstream.signer.secrets if upstream.signer else upstream.secrets
 
 
 def _without(headers: CIMultiDictProxy[str], names: tuple[str, ...]) -> CIMultiDict[str]:
@@ -174,7 +178,7 @@ def errors_without_keys(body: bytes, upstream: Upstream) -> bytes:
 
 def without_keys(body: bytes, upstream: Upstream) -> bytes:
     """Some upstreams quote the key in their errors."""
-    for key in upstream.secrets:
+    for key in _secrets(upstream):
         body = body.replace(key.encode(), b"[key withheld]")
     return body
 

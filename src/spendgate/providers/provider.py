@@ -148,12 +148,8 @@ class Upstream:
         """Whether the user gave it a credential, or the address of a server that may need none."""
         return bool(self.base_url) and (self.holds_credential or bool(self.named_by))
 
-    @property
-    def secrets(self) -> list[str]:
-        return self._key_secrets + self.signer.secrets if self.signer else self._key_secrets
-
     @cached_property
-    def _key_secrets(self) -> list[str]:
+    def secrets(self) -> list[str]:
         """The keys worth looking for in text. Anything shorter is a placeholder, and could be an ordinary word."""
         return [key for key in self.keys.values() if len(key) >= _SHORTEST_SECRET]
 

@@ -1,4 +1,4 @@
-"""Keeps a live run's ledger file: owns it, enters each call, and undoes what anybody else does to it."""
+"""Keeps a live run's ledger file: enters each call, moves its allowance on, and undoes what others do to it."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limits
+from spendgate.budgets.amounts import NOTHING, Amount, Caps, Limit, Limits
 from spendgate.budgets.records import Entry
 from spendgate.budgets.store.url import Location
 from spendgate.budgets.value import replace
@@ -19,7 +19,6 @@ from spendgate.gate.gate import GATE
 from spendgate.ledger import files
 from spendgate.ledger.facts import LimitRaise, RunFacts
 from spendgate.ledger.run import RunLedger
-from spendgate.runs.allowance import AllowancePlan
 from spendgate.runs.journal import CallEnded, CallHeld, FactsChanged, Journal, LedgerCopy
 from spendgate.runs.recovery import recover
 from spendgate.runs.status_file import live_runs, unwritable_state
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
 
 INTERVAL_S = 0.4
 BYTES_PER_S = 1_000_000  # A large ledger is rewritten less often, unless its allowance must move on.
+SHARE = 50  # The allowance's margin is one part in so many of the cap.
+_UNCAPPED_MARGIN_NANO = 50_000_000
 
 
 class LedgerWriter:
@@ -61,9 +62,9 @@ class LedgerWriter:
                 self.ledger = RunLedger(files.read(self.path), limits, run_id=run_id, started=started, name=name)
             self._cleanup = stack.pop_all()
 
-    def follow(self, budget: Budget, facts: Callable[[], RunFacts]) -> None:
-        """Write the run's opening row, and from now on each call of this budget."""
-        self._budget, self._facts, self._plan = budget, facts, AllowancePlan(budget)
+    def follow(self, budget: Budget, facts: RunFacts) -> None:
+        """Write the run's opening row, and from now on each call of this budget. The run keeps `facts` current."""
+        self._budget, self.facts, self._plan = budget, facts, AllowancePlan(budget)
         self._steps = self.ledger.steps
         budget.policy = self._objection if self.ledger.has_policy else None
         try:
@@ -99,7 +100,7 @@ class LedgerWriter:
                 self._ended |= self._in_flight | self._budget.holds
                 self._in_flight.clear()
                 self._enter_ended()
-                self.ledger.facts = self._facts()
+                self.ledger.facts = self.facts
                 self.ledger.end("closed")
                 chunks = self.ledger.render()
             files.replace(self.path, chunks)
@@ -153,7 +154,7 @@ class LedgerWriter:
         if is_due:
             self._next_rewrite = time.monotonic() + INTERVAL_S
             self._plan.forget_earlier_holds()
-        is_stale = self._is_stale or self._ended or self._facts() != self.ledger.facts or self._has_excess()
+        is_stale = self._is_stale or self._ended or self.facts != self.ledger.facts or self._has_excess()
         was_touched = self._signature() != self._written or not self.claim.is_in_place
         if self._allowance_is_low or budget.fault or was_touched or (is_due and is_stale):
             with suppress(LedgerError):  # The budget has it as its fault, until a rewrite succeeds.
@@ -176,7 +177,7 @@ class LedgerWriter:
                 budget.allowance = Limits.of(planned).tightest(Limits.of(budget.allowance or planned)).caps
             with self._lock:
                 self._enter_ended()
-                if (facts := self._facts()) != self.ledger.facts:
+                if (facts := self.facts) != self.ledger.facts:
                     self.journal.write(FactsChanged(facts))
                 self.ledger.facts, self.ledger.allowance = facts, _of_this_run(planned, used, self.ledger.spent)
                 chunks, self._is_stale = self.ledger.render(), False
@@ -201,6 +202,58 @@ class LedgerWriter:
         except OSError:
             return None
         return stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
+class AllowancePlan:
+    """The spend, the most that was held lately, and a margin; never more than the cap.
+
+    It bounds dollars and whatever else the ledger limits. A call within it waits for no disk.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._peak = self._earlier_peak = NOTHING
+        self._renew_past = Caps(0)
+
+    def note_holds(self) -> bool:
+        """After a grant. Returns whether half the margin is gone, so that the allowance should move on."""
+        budget = self._budget
+        self._peak = Amount._make(map(max, self._peak, budget.held))
+        return not self._renew_past.admits(budget.spent.plus(budget.held))
+
+    def forget_earlier_holds(self) -> None:
+        """After two of these with nothing in flight, only the margin is left."""
+        self._earlier_peak, self._peak = self._peak, self._budget.held
+
+    def allowance(self) -> Caps:
+        """The one to state now. Called under the gate's lock."""
+        return Caps._make(map(self._allowance, Limit))
+
+    def stated(self, allowance: Caps) -> None:
+        self._renew_past = Caps._make(
+            most if most is None or most == cap else most - (self._margin(limit) or 0) // 2
+            for limit, most, cap in zip(Limit, allowance, self._budget.caps, strict=True)
+        )
+
+    def _allowance(self, limit: Limit) -> int | None:
+        if (margin := self._margin(limit)) is None:
+            return None
+        cap, spent, held = self._budget.caps[limit], self._budget.spent[limit], self._budget.held[limit]
+        if self._budget.policy:  # Anything beyond what its asserts admitted could break them, if it were charged.
+            return spent + held
+        wanted = spent + max(held, self._peak[limit], self._earlier_peak[limit]) + margin
+        return wanted if cap is None else max(min(wanted, cap), spent + held)
+
+    def _margin(self, limit: Limit) -> int | None:
+        budget = self._budget
+        if budget.policy:  # A ledger's own asserts may limit anything, by any amount.
+            return 0
+        if (cap := budget.caps[limit]) is not None:
+            return cap // SHARE
+        if limit is not Limit.USD:
+            return None
+        above = budget.left(limit)
+        return above.cap // SHARE if above else max(_UNCAPPED_MARGIN_NANO, budget.spent.nano_usd // SHARE)
 
 
 def _of_this_run(allowance: Caps, used: Amount, at_opening: Amount) -> Amount:

@@ -61,6 +61,8 @@ class Run:
         """Change these fields of its `facts`, from any thread."""
         with self._lock:
             self.facts = replace(self.facts, **fields)
+            if self.writer:
+                self.writer.facts = self.facts
 
     def add_facts(self, facts: RunFacts) -> None:
         """Take over every field that is set in these."""
@@ -178,7 +180,7 @@ def open_run(
         run = Run(run_id, started, budget, writer)
         if writer:
             run.status_file = StatusFile(run_id, started, writer.path, budget)
-            writer.follow(budget, lambda: run.facts)
+            writer.follow(budget, run.facts)
             writer.start()
             run.status_file.start()
         return run
