@@ -1,6 +1,7 @@
 """`spendgate`, traced: `python traced.py PORT ARGUMENT...`.
 
-Each connection to the port is sent the package's files in which a function has run since the connection before.
+Each connection to the port is sent the package's files in which a function has run since the connection before. The
+threads that wait for the child and post the status are left out, as no call passes through them.
 """
 
 import socket
@@ -16,7 +17,7 @@ _files: set[str] = set()
 
 
 def _note(frame: FrameType, event: str, _: object) -> None:
-    if event == "call":
+    if event == "call" and threading.current_thread().name != "spendgate-status":
         _files.add(frame.f_code.co_filename)
 
 
@@ -30,6 +31,5 @@ def _report(listener: socket.socket) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_report, args=[socket.create_server(("127.0.0.1", int(sys.argv[1])))], daemon=True).start()
-    threading.setprofile(_note)
-    sys.setprofile(_note)
+    threading.setprofile(_note)  # For every thread but the main one.
     sys.exit(spendgate.cli.main(sys.argv[2:]))

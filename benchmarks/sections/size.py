@@ -116,9 +116,11 @@ def _files_of_one_call(lab: Lab) -> list[str]:
     port = free_port()
     traced = [sys.executable, ROOT / "benchmarks" / "traced.py", str(port)]
     endpoint = gateways.run(lab, gateways.provider(lab), program=traced)
-    for _ in range(2):  # The first call also loads what the second finds ready.
+    traces = []
+    for _ in range(4):
         drive(endpoint, iter([1]), clients=1)
         time.sleep(_LEDGER_PAUSE_S)
         with create_connection(("127.0.0.1", port)) as connection, connection.makefile() as answer:
-            files = answer.read().split()
-    return files
+            traces.append(answer.read().split())
+    # The first call also loads what the others find ready, and one call a minute looks its price up again.
+    return sorted(traces[1:], key=len)[1]

@@ -91,7 +91,8 @@ class Gate:
                 hold.store, hold.posting = store, store.posting(hold.worst, hold.amount, (*journals,), (*periods,))
         except Exception as error:  # A refusal. One caller's fault, too, is no reason to fail the rest of a round.
             answer = error.with_traceback(None) if isinstance(error, SpendgateError) else error
-        waiting.leave(reservation)
+        if reservation in waiting:
+            waiting.leave(reservation)
         return answer
 
     def _round(self, store: "Store | None", due: list[Reservation]) -> None:
