@@ -1,6 +1,5 @@
 """The gateway's side towards one client, who may leave at any moment or give up on a silent wait."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ from spendgate.gate.budget import Budget
 from spendgate.gate.exchange import Exchange
 from spendgate.gate.refusals import UnknownToken
 from spendgate.gate.upstream_stops import LOWERED, refusal_headers
+from spendgate.gateway.large_bodies import LARGE_BYTES, in_parts, joined
 from spendgate.gateway.routes import Route
 from spendgate.metering import refusals
 from spendgate.metering.interface import MAX_BODY_BYTES, Reply
@@ -21,7 +21,6 @@ from spendgate.metering.interface import MAX_BODY_BYTES, Reply
 LEFT_HEADER = "x-spendgate-left-usd"
 QUIET_WAIT_S = 40.0  # The least patient agent resends a call after 60 s without headers.
 _KEEPALIVE_S = 5.0
-_QUICK_JOIN_BYTES = 4 * 1024 * 1024
 
 
 class ClientLeft(SpendgateError):
@@ -76,7 +75,7 @@ class Downstream:
         if size > MAX_BODY_BYTES:
             message = f"the body is larger than {MAX_BODY_BYTES >> 20} MB once decompressed; send less at a time"
             raise BadRequest(message, {"status": 413})
-        return await asyncio.to_thread(b"".join, body) if size > _QUICK_JOIN_BYTES else b"".join(body)
+        return body[0] if len(body) == 1 else await joined(body)
 
     async def keep_waiting(self) -> None:
         """While a call waits for room. A stream's client is shown signs of life before it would time out."""
@@ -119,7 +118,11 @@ class Downstream:
         return self.stream
 
     def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> web.StreamResponse:
-        return self._with_our_headers(web.Response(status=status, headers=headers, body=body))
+        is_large = len(body) > LARGE_BYTES
+        response = web.Response(status=status, headers=headers, body=in_parts(body) if is_large else body)
+        if is_large:
+            response.headers["Content-Length"] = str(len(body))
+        return self._with_our_headers(response)
 
     def _with_our_headers(self, response: web.StreamResponse) -> web.StreamResponse:
         """Say what is left, and whether the output limit was lowered: here, or at a gateway nearer the provider."""

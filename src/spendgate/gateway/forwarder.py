@@ -15,6 +15,7 @@ from yarl import URL
 from spendgate.budgets.value import replace
 from spendgate.errors import CredentialError
 from spendgate.gate.outages import NO_ANSWER
+from spendgate.gateway.large_bodies import LARGE_BYTES, in_parts
 from spendgate.gateway.routes import Route
 from spendgate.metering.interface import ModelCall
 from spendgate.providers.egress import Egress
@@ -44,7 +45,6 @@ _NEVER_FORWARDED = _PER_HOP + tuple(
     map(istr, ("host", "expect", "x-http-method-override", "x-http-method", "x-spendgate-tags", "x-spendgate-run"))
 )
 _NOT_FORWARDED = (*_NEVER_FORWARDED, istr("accept-encoding"))
-_LARGE_BYTES = 1024 * 1024
 _REMEMBERED_HOSTS = 256
 _PROBE_AFTER_S = 60
 _TCP_KEEPIDLE = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: ignore[attr-defined, unused-ignore]
@@ -85,8 +85,8 @@ class Forwarder:
             self._sessions[pool] = self._new_session(*pool)
         is_slow = call and not call.streamed and (route.api == "anthropic" or "claude" in call.model)
         data: bytes | AsyncIterator[memoryview] = body
-        if len(body) > _LARGE_BYTES:  # aiohttp would copy and encrypt it in one go, while every other call waited.
-            headers, data = headers.copy(), _in_parts(body)
+        if len(body) > LARGE_BYTES:
+            headers, data = headers.copy(), in_parts(body)
             headers["Content-Length"] = str(len(body))
         return await self._sessions[pool].request(
             method,
@@ -124,12 +124,6 @@ class Forwarder:
         return aiohttp.ClientSession(
             connector=connector, proxy=proxy, cookie_jar=aiohttp.DummyCookieJar(), max_field_size=MAX_HEADER_BYTES
         )
-
-
-async def _in_parts(body: bytes) -> AsyncIterator[memoryview]:
-    for start in range(0, len(body), _LARGE_BYTES):
-        yield memoryview(body)[start : start + _LARGE_BYTES]
-        await asyncio.sleep(0)
 
 
 def _url(route: Route) -> str:

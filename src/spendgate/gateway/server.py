@@ -32,6 +32,7 @@ from spendgate.gateway.forwarder import (
     unreachable,
     without_keys,
 )
+from spendgate.gateway.large_bodies import joined
 from spendgate.gateway.routes import ROUTING_HEADERS, Route, find_route
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter
@@ -218,7 +219,7 @@ async def _relay(client: Downstream, exchange: Exchange, reply: aiohttp.ClientRe
     """The answer to the client, or else an amended body to send to the provider."""
     reader, content = exchange.replied(reply.status, reply.headers), reply.content
     if not reader.streamed:
-        body = content.read_nowait() if content.is_eof() else await content.read()
+        body = content.read_nowait() if content.is_eof() else await joined([each async for each in content.iter_any()])
         if amended := exchange.amended(reply.status, body):
             return amended
         reader.feed(body)
