@@ -51,7 +51,12 @@ class Caps(NamedTuple):
         return Caps._make(None if cap is None else max(0, cap - used) for cap, used in zip(self, amount, strict=True))
 
     def admits(self, amount: "Amount") -> bool:
-        return not [cap for cap, used in zip(self, amount, strict=True) if cap is not None and used > cap]
+        return (
+            (self.nano_usd is None or amount.nano_usd <= self.nano_usd)
+            and (self.tokens is None or amount.tokens <= self.tokens)
+            and (self.model_calls is None or amount.model_calls <= self.model_calls)
+            and (self.tool_calls is None or amount.tool_calls <= self.tool_calls)
+        )
 
 
 NO_CAPS = Caps()
@@ -70,6 +75,10 @@ class Amount(NamedTuple):
 
     def minus(self, other: "Amount") -> "Amount":
         return tuple.__new__(Amount, map(sub, self, other))
+
+    def highest(self, other: "Amount") -> "Amount":
+        """The larger of each pair of figures."""
+        return tuple.__new__(Amount, map(max, self, other))
 
 
 NOTHING = Amount()

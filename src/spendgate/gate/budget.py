@@ -164,11 +164,12 @@ class Budget(Balance):
 
     def store_of_holds(self) -> "Store | None":
         """The store that must have each hold before its call is sent, if any must."""
-        stores = {each.store for each in self.chain if each.is_named or each.journal_id}
-        if len(stores) > 1:
-            names = " and ".join(sorted(store.database.name for store in stores if store))
-            raise UsageError(f"one call cannot be held in two stores, {names}; give these budgets the same store")
-        return stores.pop() if stores else None
+        store: Store | None = None
+        for each in self.chain:
+            if (each.is_named or each.journal_id) and each.store is not (store := store or each.store):
+                names = " and ".join(sorted(one.database.name for one in (store, each.store) if one))
+                raise UsageError(f"one call cannot be held in two stores, {names}; give these budgets the same store")
+        return store
 
     def refuse_if_forked(self) -> None:
         if os.getpid() != self.pid:
@@ -233,8 +234,9 @@ class Hold:
                 request_id=outcome.request_id,
             )
             charged = NOTHING if entry.state == "unsent" else entry.amount
-            is_over = any(charged[each] > self.amount[each] for each in self.capped)
-            is_breach = is_over or (overrun and entry.state == "assumed")
+            is_breach = overrun and entry.state == "assumed"
+            for each in self.capped:
+                is_breach |= charged[each] > self.amount[each]
             self._release(self, replace(entry, breach=True) if is_breach else entry, charged)
         assert self.entry
         return self.entry

@@ -14,7 +14,7 @@ from spendgate.gate.gate import GATE
 from spendgate.gate.outages import OUTAGES, FreeRequest, Outage, UpstreamDown
 from spendgate.gate.reservation import Cramped, Place, Reservation
 from spendgate.gate.tools import ToolQuote
-from spendgate.gate.upstream_holds import held_upstream
+from spendgate.gate.upstream_holds import held_upstream, may_be_spendgate
 from spendgate.metering.interface import Api, ModelCall, ReplyReader, Request
 from spendgate.metering.meter import Meter
 
@@ -72,6 +72,8 @@ class Exchange:
 
     async def ask_upstream(self, client: object, headers: Mapping[str, str], request: FreeRequest) -> None:
         """Before `admit`: learn which named budgets another gateway, nearer the provider, charges this call to."""
+        if not may_be_spendgate(self.base_url, headers):
+            return
         if store := next((each.store for each in self.budget.chain if each.is_named), None):
             try:
                 held = await held_upstream(store, client, self.base_url, headers, request, self._in_thread)
@@ -86,7 +88,7 @@ class Exchange:
         The cheap bound comes first, and each way to tighten it is paid for only if there was too little room.
         """
         call = self.call
-        if any(each.withheld_tool_calls for each in self.budget.chain) and call.offers_tools:
+        if call.offers_tools and any(each.withheld_tool_calls for each in self.budget.chain):
             await self._require_room_for_tool_calls()
         hold = await self._try_for_room()
         if not hold and await self._step(call.recall):

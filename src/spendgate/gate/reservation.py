@@ -24,6 +24,10 @@ _numbers = itertools.count()
 _own_holds: ContextVar[tuple[Hold, ...]] = ContextVar("spendgate_own_holds", default=())
 
 
+def _open_holds() -> Sequence[Hold]:
+    return (holds := _own_holds.get()) and [hold for hold in holds if not (hold.entry or hold.orphaned)]
+
+
 class Cramped(Exception):
     """The answer that asks a caller to tighten its bound and reserve again."""
 
@@ -58,7 +62,7 @@ class Reservation:
     held_upstream: Collection[Budget]
     _withdraw: Callable[["Reservation"], None]
 
-    own_holds: list[Hold] = field(default_factory=lambda: [h for h in _own_holds.get() if not (h.entry or h.orphaned)])
+    own_holds: Sequence[Hold] = field(default_factory=_open_holds)
     hold: Hold | None = None  # Set at the grant, before the caller may use it.
     answer: Hold | Exception | None = None
     cancelled: bool = False

@@ -99,11 +99,9 @@ async def held_upstream(
 ) -> list[Budget]:
     """The named budgets that the upstream charges for a call with these headers.
 
-    It is asked only if it may be spendgate. Its answer is kept for this HTTP `client` alone, as another may reach the
-    same address by another way. It is known to be spendgate by a token, or by the budgets in its last answer.
+    Its answer is kept for this HTTP `client` alone, as another may reach the same address by another way. It is known
+    to be spendgate by a token, or by the budgets in its last answer.
     """
-    if not may_be_spendgate(base_url, headers):
-        return []
     key = (store, base_url, *map(headers.get, _CREDENTIALS))
     with GATE.lock:
         if (known := _known.get(client)) is None:

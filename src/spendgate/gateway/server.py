@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 import aiohttp
@@ -154,8 +154,12 @@ class Gateway:
                 await self._check_token(route)
             call = exchange.call if exchange else None
             while True:
-                with closing(await self._forwarder.send(incoming.method, route, headers, body, call)) as reply:
+                reply = await self._forwarder.send(method, route, headers, body, call)
+                try:
                     answer = await (_relay(client, exchange, reply) if exchange else _pass_on(client, reply))
+                finally:
+                    if not reply.closed:
+                        reply.close()
                 if not isinstance(answer, bytes):
                     return answer
                 body = answer

@@ -171,7 +171,7 @@ class RunLedger:
             first_row=self._first_row,
             entries=self._entries,
             spent=total,
-            allowance=allowance and Amount._make(map(max, allowance, total)),
+            allowance=allowance and allowance.highest(total),
             raises=tuple(self._raises),
             opening_params=None if self._opening_params == rules.params else self._opening_params,
             provider="" if self._table.layout.comment_column or len(named) != 1 else min(named),

@@ -71,11 +71,12 @@ class Journal:
         """If that fails, the journal is emptied, as one with a gap would understate the spend."""
         if self._is_whole:
             line = _encode(record) + b"\n"
-            with suppress(OSError):
-                if os.write(self.descriptor, line) == len(line):
-                    return
-            os.ftruncate(self.descriptor, 0)
-            self._is_whole = False
+            try:
+                self._is_whole = os.write(self.descriptor, line) == len(line)
+            except OSError:
+                self._is_whole = False
+            if not self._is_whole:
+                os.ftruncate(self.descriptor, 0)
 
     def close(self, *, remove: bool) -> None:
         self._is_whole = False

@@ -218,7 +218,7 @@ class AllowancePlan:
     def note_holds(self) -> bool:
         """After a grant. Returns whether half the margin is gone, so that the allowance should move on."""
         budget = self._budget
-        self._peak = Amount._make(map(max, self._peak, budget.held))
+        self._peak = self._peak.highest(budget.held)
         return not self._renew_past.admits(budget.spent.plus(budget.held))
 
     def forget_earlier_holds(self) -> None:
@@ -259,4 +259,4 @@ class AllowancePlan:
 def _of_this_run(allowance: Caps, used: Amount, at_opening: Amount) -> Amount:
     """What no limit bounds stands at its present figure."""
     whole = Amount._make(now if most is None else most for most, now in zip(allowance, used, strict=True))
-    return Amount._make(map(max, whole.minus(at_opening), NOTHING))
+    return whole.minus(at_opening).highest(NOTHING)

@@ -160,12 +160,12 @@ def open_run(
 
         writer = LedgerWriter(ledger, limits, run_id, started, lambda: store_for(parents, store))
         limits, steps = writer.ledger.limits, writer.ledger.steps
-        spent = Amount._make(map(max, spent, writer.ledger.spent))
+        spent = spent.highest(writer.ledger.spent)
     elif own_store and has_journal:
         with own_store.transaction() as transaction:
             journal, entries = transaction.resume_run(f"key:{key}", run_id, limits, started)
         run_id, started = journal.id, journal.started
-        spent = Amount._make(map(max, spent, total(entry.amount for entry in entries)))
+        spent = spent.highest(total(entry.amount for entry in entries))
 
     run = None
     try:
