@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import attrgetter
+from operator import attrgetter, call
 from types import MappingProxyType, UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -210,6 +210,7 @@ class Hold:
         self.amount = worst.amount
         self.entry: Entry | None = None  # Set by the settlement.
         self.released = False  # Every budget has been given that entry.
+        self.tell: Callable[..., object] = call  # Runs the function that publishes its settlement, now or later.
         self.orphaned = False  # Its caller has hung up, and it is being read on to the usage.
         self.store: Store | None = None
         self.posting: Posting | None = None  # What that store has of it.

@@ -167,7 +167,7 @@ class Exchange:
             OUTAGES.pop(self.base_url, None)
         self.hold.settle(outcome, overrun=overrun, tool_calls=self._unheld_tool_calls)
         if stop:
-            self.budget.publish(stop)
+            self.hold.tell(self.budget.publish, stop)
 
     async def _require_upstream(self, outage: Outage, request: FreeRequest) -> None:
         if await outage.is_over(self.api, request, self._sleep):

@@ -176,7 +176,7 @@ class Gate:
             if self.waiting.lines:
                 self.waiting.room_freed(hold.chain)
             hold.released = True
-        hold.chain[0].publish(Settled(hold, entry))
+        hold.tell(hold.chain[0].publish, Settled(hold, entry))
 
     def set_limits(self, budget: Budget, limits: Limits) -> None:
         """Change the limits of a budget that this process keeps. Its deadline still counts from its start."""

@@ -192,6 +192,9 @@ class Gateway:
         free_request = partial(self._forwarder.free_request, client.route, headers)
         await exchange.ask_upstream(self._forwarder, headers, free_request)
         body = await exchange.admit(free_request)
+        assert exchange.hold
+        # The reply goes out as soon as the budgets have its cost. Their listeners hear of it straight afterwards.
+        exchange.hold.tell = asyncio.get_running_loop().call_soon
         if client.gone or self._stopping:
             exchange.never_connected()
             await exchange.while_waiting()
