@@ -67,7 +67,7 @@ def test_a_refused_tool_call_ends_the_stream_with_an_exception_and_the_reply_is_
     reader, got = reading(operation, *frames, use_tools=refuse)
     *passed, error = decoded(got)
     assert error.headers[":exception-type"] == "validationException"
-    assert json.loads(error.payload)["message"] == "no tool calls are left"
+    assert json.loads(error.payload)["message"] == "no tool calls are left; the reply is withheld"
     assert (got.startswith(b"".join(frames[: len(passed)])), b"look" in got) == (True, False)
     assert cost(reader.outcome.lines) == bill
 

@@ -98,7 +98,7 @@ def test_a_gemini_array_that_we_end_is_still_json():
     call, answer, _ = exchange("gemini", stream=True, query="")
     for chunks in (answer.chunks, answer.chunks[-1:]):
         got = read(call, as_array(chunks), use_tools=allowing(0)[0])[1]
-        assert json.loads(got)[-1]["error"]["message"] == "budget exhausted at step 2"
+        assert json.loads(got)[-1]["error"]["message"] == "budget exhausted at step 2; the reply is withheld"
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

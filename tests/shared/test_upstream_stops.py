@@ -5,9 +5,12 @@ import sys
 
 import pytest
 
-from spendgate.budgets.records import ASSUMED, REJECTED
+from spendgate.budgets.records import ASSUMED
+from spendgate.errors import BudgetExceeded, StoreError
 from spendgate.gate import upstream_stops
 from spendgate.gate.events import StoppedUpstream
+from spendgate.metering.interface import Request
+from spendgate.metering.meter import Meter
 from spendgate.metering.refusals import stream_error
 from spendgate.testing import Reply, ToolCall
 from tests.shared.helpers import new_token, set_budget
@@ -63,7 +66,20 @@ def test_each_apis_last_event_is_read(api, path, query, message):
     assert (stop_in(ending), stop_in(before + ending), stop_in(before)) == (stop, stop, None)
 
 
-@pytest.mark.parametrize(("limit", "outcome"), [("max_usd", REJECTED), ("max_tool_calls", ASSUMED)])
-def test_a_stream_that_waited_is_free_unless_its_tool_calls_were_refused(limit, outcome):
-    ending = stream_error("anthropic", "/v1/messages", f"budget exhausted at step 2: 'team' has 0 left of {limit} 1")
-    assert upstream_stops.read_stop({upstream_stops.LOWERED: "maybe"}, ending, REJECTED, 100)[1] == outcome
+@pytest.mark.parametrize("refusal", [BudgetExceeded(REFUSAL), StoreError("the store is down")], ids=["limit", "fault"])
+def test_a_stream_whose_first_event_was_withheld_is_not_free_to_a_run_behind(refusal):
+    def reader():
+        path, body = "/v1beta/models/gemini-2.5-flash:streamGenerateContent", b'{"contents":[]}'
+        call = Meter().open(Request("gemini", "http://gemini", "POST", path, "alt=sse", {}, body))
+        return call.reader(200, {"content-type": "text/event-stream"}, 100), path
+
+    def outcome_behind(stream):
+        behind, _ = reader()
+        behind.feed(stream)
+        behind.finish()
+        return behind.outcome.state
+
+    gateway, path = reader()
+    assert not gateway.feed(b'data: {"candidates":[{"content":{"parts":[{"functionCall":{"name":"log"}}]}}]}\n\n')
+    assert outcome_behind(gateway.release(refusal)) == "assumed"
+    assert outcome_behind(stream_error("gemini", path, refusal.message)) == "rejected"

@@ -6,8 +6,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from spendgate.budgets.amounts import Limit
-from spendgate.budgets.records import ASSUMED, Line, Outcome
+from spendgate.budgets.records import Line, Outcome
 from spendgate.budgets.value import replace
 from spendgate.gate.events import StoppedUpstream
 from spendgate.metering.bodies import as_object, as_text, decode
@@ -42,10 +41,6 @@ def read_stop(
         return StoppedUpstream(False, unquote(headers[REFUSED])[:_LONGEST_REASON]), outcome
     lowered, message = headers[LOWERED], _last_error(tail)
     if message.startswith((*_REFUSAL, _CUT)):
-        # A stream of only an error reads as free, but the upstream may have withheld the provider's first event.
-        # Only one that began while it waited for room can have been refused unsent.
-        if outcome.state == "rejected" and (lowered != "maybe" or Limit.TOOL_CALLS.setting in message):
-            outcome = replace(ASSUMED, request_id=outcome.request_id)
         return StoppedUpstream(message.startswith(_CUT), message[:_LONGEST_REASON]), outcome
     is_short = sum(line.output_tokens for line in outcome.lines) < limit
     if outcome.hit_limit and (lowered == "yes" or (lowered == "maybe" and is_short)):

@@ -6,10 +6,13 @@ from spendgate.budgets.records import ASSUMED, REJECTED, Outcome
 from spendgate.metering.bodies import as_object, as_text, decode
 
 COST_NOTHING = "it cost nothing"  # Ends the message of a 502 for a call that a spendgate did not send.
+WITHHELD = "the reply is withheld"  # Ends the error that a spendgate streams in place of a reply that was billed.
 
 # The server turned the call down, or a CDN in front of it could not connect.
 _FREE_FAULTS = (500, 501, 503, 521, 522, 523, 525, 526, 529)
-_UNFINISHED = re.compile(rb"time[d_ ]*out|deadline|broke off|status (?:408|499|502|504|52[04])", re.IGNORECASE)
+_UNFINISHED = re.compile(
+    rb"time[d_ ]*out|deadline|broke off|status (?:408|499|502|504|52[04])|" + WITHHELD.encode(), re.IGNORECASE
+)
 _USAGE = re.compile(rb'"usage\w*": ?\{')
 
 

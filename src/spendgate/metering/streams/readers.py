@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.errors import SpendgateError
 from spendgate.metering.bodies import as_object
-from spendgate.metering.failures import is_rejection
+from spendgate.metering.failures import WITHHELD, is_rejection
 from spendgate.metering.interface import MAX_BODY_BYTES, ReplyReader
 from spendgate.metering.replies import HIDDEN, ReplyParser, WholeReader
 from spendgate.metering.streams.estimate import OutputEstimate
@@ -50,7 +50,7 @@ class StreamReader:
         if refusal:
             self.refusal, self._ended = refusal, True
             self._kept_back.clear()
-            return self._framing.ending(self._error_event(refusal.message), ready[0])
+            return self._framing.ending(self._error_event(_withheld(refusal)), ready[0])
         while self._kept_back and not self.pending_tool_calls:
             ready.append(self._kept_back.popleft()[1])
         return b"".join(ready)
@@ -133,6 +133,11 @@ class StreamReader:
         return ready
 
 
+def _withheld(refusal: SpendgateError) -> str:
+    """A stream of only an error would otherwise read as free to a run behind this gateway."""
+    return f"{refusal.message}; {WITHHELD}"
+
+
 def _is_filler(events: bytes) -> bool:
     """Whether they are only comments, pings and `[DONE]`."""
     return events.count(b"{") == events.count(b'"ping"}')
@@ -180,4 +185,4 @@ class MislabelledReader:
 
     def release(self, refusal: SpendgateError | None) -> bytes:
         ready = self._reader.release(refusal)
-        return self._error_event(refusal.message) if refusal and self._reader is self._whole else ready
+        return self._error_event(_withheld(refusal)) if refusal and self._reader is self._whole else ready
