@@ -140,7 +140,8 @@ def test_a_credit_gives_an_ancestor_nothing_that_its_period_did_not_pay(cli, sto
     assert [spent_and_held(now, name)[0] for name in ("carol", "search", "org")] == [0, 0, 5]
 
 
-def test_a_process_that_wakes_does_not_give_back_a_credited_hold_again(url):
+@pytest.mark.parametrize(("bill", "spent"), [("1", "1"), ("4", "2")])
+def test_a_process_that_wakes_after_a_credit_adds_only_what_passed_its_hold(url, bill, spent):
     clock = Clock("2026-03-10T12:00Z")
     sleeper, admin = (clock.store(connect(url).database) for _ in range(2))
     set_budget(admin, "org", "5")
@@ -149,9 +150,11 @@ def test_a_process_that_wakes_does_not_give_back_a_credited_hold_again(url):
     clock.set("2026-03-10T13:00Z")
     with admin.transaction() as transaction:
         assert credit_budget(transaction, "org/team", nano("2"), "billed less", "tester") == ["org/team", "org"]
-    settle(held, "1")
+    settle(held, bill)
+    with admin.transaction() as transaction:  # As if the commit had been in doubt, and so is tried again.
+        transaction.settle(list(sleeper._settlements))
     sleeper.flush()
-    assert spent_and_held(admin, "org/team") == spent_and_held(admin, "org") == usd("1", "0")
+    assert spent_and_held(admin, "org/team") == spent_and_held(admin, "org") == usd(spent, "0")
 
 
 def test_a_credit_for_earlier_days_makes_no_room_in_a_shorter_period(url):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from spendgate.budgets.amounts import MAX_COUNT, NOTHING, Amount, Limits
-from spendgate.budgets.records import Entry
+from spendgate.budgets.amounts import MAX_COUNT, NOTHING, Amount, Limits, total
+from spendgate.budgets.records import Entry, Line
 from spendgate.budgets.store.balances import AMOUNT, StoredBudget, batches, read_balances, read_settings
 from spendgate.budgets.store.database import Database, marks
-from spendgate.budgets.value import Value
+from spendgate.budgets.value import Value, replace
 from spendgate.errors import StoreError
 
 LEASE_S = 10.0
@@ -216,7 +216,25 @@ class Transaction:
                     charges[call_id] = Charge(call_id, [], posting.entry, _storable(posting.amount))
                 charges[call_id].budgets.append(budget)
                 spent.append(((budget, period), charges[call_id].amount))
+        for posting in postings.values():
+            if posting.entry.breach and posting.call_id not in charges and (excess := self._excess(posting)):
+                charges[excess.call_id] = excess
+                spent += [(key, excess.amount) for key in posting.budgets]
         self.record(list(charges.values()))
         freed = _totals([(row[1:4], row[4:]) for row in released])
         self.add_held({key: NOTHING.minus(amount) for key, amount in freed.items()})
         self.add_spend(_totals(spent))
+
+    def _excess(self, posting: Posting) -> Charge | None:
+        """What a call was billed above its record, where a credit made its hold final while its process slept."""
+        excess_id = f"{posting.call_id}-excess"
+        recorded = self.database.execute(
+            f"SELECT {AMOUNT} FROM calls WHERE at = ? AND call_id IN (?, ?)",
+            (posting.entry.at, posting.call_id, excess_id),
+        )
+        nano_usd, tokens, *_ = _storable(posting.amount).minus(total(map(Amount._make, recorded))).highest(NOTHING)
+        if not (recorded and (nano_usd or tokens)):
+            return None
+        line = Line(posting.entry.lines[0].model, input_tokens=tokens, fee_nano=nano_usd)
+        entry = replace(posting.entry, lines=(line,), model_calls=0, tool_calls=0)
+        return Charge(excess_id, [budget for budget, _ in posting.budgets], entry, entry.amount)
