@@ -291,19 +291,20 @@ def test_a_copy_of_a_ledger_and_a_run_inside_a_run_count_once(cli, spendgate, pr
     assert "counts each call once" in cli("report", *ledgers.glob("*.md")).err
 
 
-def test_archiving_clears_what_killed_runs_left_and_keeps_what_is_still_needed(cli, store, tmp_path):
-    idle, busy = (f"block/job-{digit * 16}" for digit in "ab")
-    for name in (idle, busy, "block/mine"):
+def test_only_the_budgets_that_stand_for_blocks_are_unlisted(cli, store):
+    for name in (f"block/job-{'a' * 16}", "block/mine"):
         set_budget(store, name, "1")
         set_budget(store, f"{name}/run", parent=name)
-    book(store, busy, "2026-04-02", Line("m", fee_nano=1))
+    listed = [each["budget"] for each in json.loads(cli("budget", "list", "--json").out)]
+    assert [name for name in listed if name.startswith("block/")] == ["block/mine", "block/mine/run"]
+
+
+def test_archiving_clears_what_killed_runs_left_and_keeps_what_is_still_needed(cli, store, tmp_path):
     (tmp_path / "unreadable.md").write_text("Not a ledger.")
     host = socket.gethostname() if store.database.remote else ""
     with store.transaction() as transaction:
         for name in ("gone.md", "unreadable.md"):
             row = name, f"ledger:{host}:{str(tmp_path / name)!a}"
             transaction.database.execute("INSERT INTO runs VALUES (?, ?, '', NULL)", row)
-    assert "blocks (2), journals (1)" in cli("budget", "archive", "old.jsonl", "--until", "2026-03").out
-    listed = cli("budget", "list").out
-    assert (idle in listed, f"{busy}/run" in listed, "block/mine/run" in listed) == (False, True, True)
+    assert "killed runs had left (1)" in cli("budget", "archive", "old.jsonl", "--until", "2026-03").out
     assert store.read("SELECT id FROM runs")[1] == [("unreadable.md",)]

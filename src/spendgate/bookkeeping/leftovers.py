@@ -2,36 +2,11 @@
 
 import ast
 import os
-import re
 import socket
-from contextlib import suppress
 
-from spendgate.budgets.store.admin import changes, remove_budget
 from spendgate.budgets.store.store import Store
-from spendgate.errors import LedgerError, UsageError
+from spendgate.errors import LedgerError
 from spendgate.ledger.reading import read_ledger
-
-_BLOCK = re.compile(r"block/[^/]*-[0-9a-f]{16}(?=/|$)")  # How a block that a run paused in names its budget.
-
-
-def remove_idle_blocks(store: Store, since: float, by: str) -> int:
-    """Remove the budgets of Python blocks that have had no call or change since then, and return how many.
-
-    Their records stay, so a run that paused in one sets it again when it goes on.
-    """
-    _, names = store.read("SELECT name FROM budgets WHERE name LIKE 'block/%'")
-    if not names:
-        return 0
-    query = "SELECT DISTINCT budgets FROM summary WHERE slot >= ? AND budgets LIKE ?"
-    in_use = {name for (budgets,) in store.read(query, (int(since), "% block/%"))[1] for name in budgets.split()}
-    removed = 0
-    for (name,) in sorted(names, reverse=True):  # Children first.
-        if (block := _BLOCK.match(name)) and block[0] not in in_use:
-            with store.transaction() as transaction, suppress(UsageError):  # It has a child that is newer.
-                if all(change.at < since for change in changes(transaction, name)):
-                    remove_budget(transaction, name, by)
-                    removed += 1
-    return removed
 
 
 def forget_finished_journals(store: Store) -> int:

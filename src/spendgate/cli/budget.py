@@ -176,7 +176,7 @@ def _credit(store: Store, args: argparse.Namespace) -> int:
 
 
 def _archive(store: Store, args: argparse.Namespace) -> int:
-    from spendgate.bookkeeping.leftovers import forget_finished_journals, remove_idle_blocks
+    from spendgate.bookkeeping.leftovers import forget_finished_journals
 
     refuse_inside_a_run()
     until = parse_span(None, args.until, "UTC").end
@@ -184,9 +184,8 @@ def _archive(store: Store, args: argparse.Namespace) -> int:
         raise UsageError(f"--until takes a whole month or day, such as 2025-12 or 2025-12-31; got {args.until!r}")
     count = archive_calls(store, until, args.file)
     print(f"moved {count:,} calls from before {moment_text(until)} to {args.file}; their totals stay in the store")
-    blocks, journals = remove_idle_blocks(store, until, author()), forget_finished_journals(store)
-    if blocks or journals:
-        print(f"cleared what killed runs had left: budgets of blocks ({blocks}), journals ({journals})")
+    if journals := forget_finished_journals(store):
+        print(f"cleared the journals that killed runs had left ({journals})")
     return 0
 
 

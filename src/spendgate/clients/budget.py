@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
-from functools import partial
 from typing import Self, TypeVar
 
 from spendgate.budgets.amounts import Amount, Limit, Limits, nano_up, parse_usd, to_usd
@@ -19,7 +18,6 @@ from spendgate.gate.gate import GATE
 from spendgate.gate.tools import ToolQuote, charge
 from spendgate.metering.features import allowed_prices
 from spendgate.metering.pricing.price import Price
-from spendgate.runs import sharing
 from spendgate.runs.run import Run, open_run
 
 Client = TypeVar("Client")
@@ -144,11 +142,11 @@ class budget:  # Named like `open` or `contextlib.suppress`, for how it reads in
                 time.sleep(pause_s)
         finally:
             self._leave()
-            sharing.close(self._run)
+            self._run.close()
 
     async def __aenter__(self) -> Self:
         uses_storage = self._ledger or self._store or isinstance(self._parent, str)
-        return self._enter(await off_loop(self._open, undo=sharing.close) if uses_storage else self._open())
+        return self._enter(await off_loop(self._open, undo=Run.close) if uses_storage else self._open())
 
     async def __aexit__(self, *_: object) -> None:
         try:
@@ -157,9 +155,9 @@ class budget:  # Named like `open` or `contextlib.suppress`, for how it reads in
         finally:
             self._leave()
             if (run := self._run).writer or any(each.is_named or each.journal_id for each in run.budget.chain):
-                await off_loop(partial(sharing.close, run))
+                await off_loop(run.close)
             else:
-                sharing.close(run)
+                run.close()
 
     @property
     def _run(self) -> Run:

@@ -1,5 +1,7 @@
 """Creating, changing and removing named budgets. No change forgets a call."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
@@ -13,6 +15,9 @@ from spendgate.budgets.store.balances import AMOUNT, NAME, BudgetSettings, read_
 from spendgate.budgets.store.database import decoding
 from spendgate.budgets.store.transaction import CHARGED_TO, Totals, Transaction, decode_entry, encode
 from spendgate.errors import UsageError
+
+BLOCK_NAME = re.compile(r"block/[^/]*-[0-9a-f]{16}(?=/|$)")
+"""That of the budget which stands for a Python block that a run paused in."""
 
 
 class Change(NamedTuple):
@@ -34,8 +39,14 @@ def require_budget(transaction: Transaction, name: str) -> BudgetSettings:
     return settings
 
 
+def new_block_name(block: str) -> str:
+    slug = "-".join(re.findall(r"\w+", block))
+    return f"block/{slug[:24]}-{os.urandom(8).hex()}"
+
+
 def all_budgets(transaction: Transaction) -> dict[str, BudgetSettings]:
-    names = [name for (name,) in transaction.database.execute("SELECT name FROM budgets")]
+    """Apart from those that stand for blocks, which no person manages."""
+    names = [name for (name,) in transaction.database.execute("SELECT name FROM budgets") if not BLOCK_NAME.match(name)]
     return dict(sorted(read_settings(transaction.database, names).items()))
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from decimal import Decimal
+from weakref import WeakSet
 
 from spendgate.budgets.admission import Demand, NoRoom, decide
 from spendgate.budgets.amounts import Limit, Limits
@@ -21,6 +22,8 @@ from spendgate.runs.run import Run, open_run, store_for
 
 ONE_MODEL_CALL = Demand(0, 1, 0, 0)
 ONE_TOOL_CALL = Demand(0, 0, 0, 0, model_calls=0, tool_calls=1)
+
+HAVE_PAUSED_RUNS: WeakSet[Budget] = WeakSet()
 
 
 def open_budget(
@@ -71,13 +74,20 @@ def add_spend(progress: Progress, usage: Usage, nano_usd: int) -> None:
     progress.nano_usd += nano_usd
 
 
+def enclosing(budget: Budget) -> list[Budget]:
+    """The blocks and runs that it is directly inside."""
+    return [parent for parent in budget.parents if not parent.is_named]
+
+
 def suspend_budget(progress: Progress, budget: Budget, runs: Runs) -> None:
     """Stop the clock. An enclosing budget may be gone by the answer, so the run keeps no more than it had left.
 
     Where another process can answer, what that budget has left is shared through the store from now on.
     """
     progress.seconds_left = budget.time_left()
-    remember_blocks(progress, budget, sharing.share_for_pause(budget, durable=isinstance(runs, SqliteRuns)))
+    # A run that others paused inside will go on as a new budget, and they under what is left of the old one.
+    outermost = [budget] if budget in HAVE_PAUSED_RUNS else enclosing(budget) if isinstance(runs, SqliteRuns) else []
+    remember_blocks(progress, budget, sharing.share(budget, outermost))
     for outer in budget.chain[1:]:
         if not outer.is_named:
             kept = outer.caps.less(outer.spent.plus(outer.held).minus(budget.spent))

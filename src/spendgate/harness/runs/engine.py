@@ -115,7 +115,7 @@ class Engine:
             if progress.run_id not in self._live:
                 self._runs.unlock(progress.run_id)
                 if ctx:
-                    sharing.close(ctx.run)
+                    ctx.run.close()
 
     async def drive(self, ctx: RunContext, work: Coroutine[Any, Any, Any]) -> RunResult:
         """Do the work of an open run until it ends or pauses."""
@@ -152,11 +152,12 @@ class Engine:
         try:
             self._runs.save(saved, keep=ctx.keep or not ending.status.final)
             still_needed = not ending.status.final
-            if still_needed and (outer := sharing.enclosing(ctx.budget)):
+            if still_needed and (outer := accounts.enclosing(ctx.budget)):
                 self._paused_in[ctx.run_id] = outer
+                accounts.HAVE_PAUSED_RUNS.update(ctx.budget.chain[1:])
         finally:
             try:
-                sharing.close(ctx.run, keep=still_needed)
+                ctx.run.close(keep=still_needed)
             finally:
                 self._live.pop(ctx.run_id, None)
                 self._runs.unlock(ctx.run_id)
@@ -279,10 +280,11 @@ class Engine:
         try:
             if spends:
                 accounts.remember_blocks(progress, ctx.budget, sharing.blocks_of(ctx.budget))
+            if spends and progress.blocks:
                 sharing.join(ctx.budget, progress.blocks, progress.block_store)
             self._runs.save(lifecycle.snapshot(ctx, RunStatus.RUNNING))
         except SpendgateError:
-            sharing.close(ctx.run, keep=True)
+            ctx.run.close(keep=True)
             raise
         self._paused_in.pop(progress.run_id, None)
         self._live[progress.run_id] = ctx
