@@ -12,7 +12,7 @@ from tests.interception.fuzz import fuzz
 from tests.interception.mocks import curl_chat, python
 
 HELLOS = """
-import socket, ssl
+import contextlib, socket, ssl
 outgoing = ssl.MemoryBIO()
 try:
     ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname="api.openai.com").do_handshake()
@@ -25,8 +25,9 @@ huge = b"\\1" + (60000).to_bytes(3) + bytes(60000)
 for data in (hello[:5] + bytes(len(hello) - 5), hello[:60], records(huge, 16384), records(hello[5:], 7)):
     with socket.create_connection(("api.openai.com", 443)) as client:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for at in range(0, len(data), 50):
-            client.sendall(data[at : at + 50])
+        with contextlib.suppress(ConnectionError):  # The alert may come before the last bytes have gone.
+            for at in range(0, len(data), 50):
+                client.sendall(data[at : at + 50])
         if data == hello[:60]:
             client.shutdown(socket.SHUT_WR)
         print({21: "alert", 22: "handshake"}[client.recv(1)[0]])
