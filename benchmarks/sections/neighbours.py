@@ -1,4 +1,4 @@
-"""What one token's large requests do to another's stream, and to the memory of `spendgate serve`."""
+"""What one token's large requests and replies do to another's stream, and to the memory of `spendgate serve`."""
 
 import gzip
 import json
@@ -17,6 +17,7 @@ from benchmarks.tables import TARGET_HEADINGS, figure, table, target
 
 MB = 1024 * 1024
 _HEAD = b'{"model":"gpt-4o","max_tokens":5,"messages":['
+_REPLY_HEAD = b'{"usage":{"prompt_tokens":9,"completion_tokens":5},"choices":[{"message":{"content":"'
 _STREAM = {
     "model": "claude-haiku-4-5",
     "max_tokens": 60_000,
@@ -36,17 +37,24 @@ _BODIES: dict[str, Callable[[int], bytes]] = {
     "A message for every 60 bytes": lambda size: (
         _HEAD + (b'{"role":"user","content":"%b"},' % (b"a" * 31)) * (size // 60) + b"{}]}"
     ),
+    "A reply": lambda size: _text(b"%d" % size),
     "Twelve texts at once": lambda size: _text(b"a" * size),
 }
 
 
 class _Sink(BaseHTTPRequestHandler):
-    """Takes the large requests and declines them, so that the provider that streams need not read them."""
+    """Declines a large request and answers a small one at length, so that the provider that streams need not."""
 
     def do_POST(self) -> None:
         for start in range(0, size := int(self.headers["content-length"]), MB):
-            self.rfile.read(min(MB, size - start))
-        self.send_error(404)
+            body = self.rfile.read(min(MB, size - start))
+        if size > 1000:
+            return self.send_error(404)
+        parts = [_REPLY_HEAD, *[b"a" * MB] * (int(json.loads(body)["messages"][0]["content"]) // MB), b'"}}]}']
+        self.send_response(200)
+        self.send_header("content-length", str(sum(map(len, parts))))
+        self.end_headers()
+        return self.wfile.writelines(parts)
 
     def log_message(self, *_: object) -> None:
         pass
@@ -79,7 +87,8 @@ def _beside_a_stream(gateway: Endpoint, body: bytes, copies: int) -> tuple[float
         chunks = (body[start : start + MB] for start in range(0, len(body), MB))
         sent = headers | encoding | {"content-length": str(len(body))}
         url = f"{gateway.base_url}/chat/completions"
-        return httpx2.post(url, content=chunks, headers=sent, timeout=120, verify=False).status_code == 404
+        with httpx2.stream("POST", url, content=chunks, headers=sent, timeout=120, verify=False) as reply:
+            return sum(map(len, reply.iter_raw())) > MB or reply.status_code == 404
 
     with (
         httpx2.stream("POST", f"{gateway.base_url}/messages", content=json.dumps(_STREAM), headers=headers) as stream,

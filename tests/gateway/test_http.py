@@ -98,6 +98,15 @@ def test_an_upstream_that_quotes_the_key_does_not_hand_it_to_the_child(start, pr
     assert key not in reply.text + str(reply.headers)
 
 
+def test_a_large_reply_arrives_whole_and_is_charged(start, provider):
+    provider.reply = Reply(extra={"padding": (padding := "0123456789" * 500_000)})
+    run = start("--max-usd", "1")
+    reply = run.post(json=CHAT)
+    assert reply.json()["padding"] == padding
+    assert int(reply.headers["content-length"]) == len(reply.content)
+    assert Decimal(reply.headers["x-spendgate-left-usd"]) == 1 - provider.bill
+
+
 def test_a_long_header_does_not_lose_a_billed_reply(start, provider):
     provider.reply = Reply(headers={"x-long": "a" * 20_000})
     assert len(start("--max-usd", "2").post(json=CHAT).headers["x-long"]) == 20_000

@@ -32,7 +32,7 @@ from spendgate.gateway.forwarder import (
     unreachable,
     without_keys,
 )
-from spendgate.gateway.large_bodies import joined
+from spendgate.gateway.large_bodies import LARGE_BYTES, joined
 from spendgate.gateway.routes import ROUTING_HEADERS, Route, find_route
 from spendgate.metering.interface import Request
 from spendgate.metering.meter import Meter
@@ -270,5 +270,7 @@ async def _whole(client: Downstream, reply: aiohttp.ClientResponse, body: bytes)
         return await client.fail(502, f"the {name} upstream answered with a redirect; set its base URL to the new one")
     if client.stream is not None:
         return await client.fail(502, f"the {name} upstream answered a waiting stream with status {status}; try again")
+    if len(body) > LARGE_BYTES:
+        await asyncio.sleep(0.001)  # Other calls have waited while it was decoded, and would again for this search.
     body = (without_keys if status >= 400 else errors_without_keys)(body, client.route.upstream)
     return client.whole(status, reply_headers(reply, client.route.upstream), body)
