@@ -1,7 +1,7 @@
 """`spendgate`, traced: `python traced.py PORT ARGUMENT...`.
 
 Each connection to the port is sent the package's files in which a function has run since the connection before. The
-threads that wait for the child and post the status are left out, as no call passes through them.
+threads that wait for the child, post the status and warn the owner are left out, as no call passes through them.
 """
 
 import socket
@@ -13,11 +13,12 @@ from types import FrameType
 import spendgate.cli
 
 _PACKAGE = Path(spendgate.__file__).parent
+_TIMERS = ("spendgate-status", "spendgate-owner")
 _files: set[str] = set()
 
 
 def _note(frame: FrameType, event: str, _: object) -> None:
-    if event == "call" and threading.current_thread().name != "spendgate-status":
+    if event == "call" and threading.current_thread().name not in _TIMERS:
         _files.add(frame.f_code.co_filename)
 
 

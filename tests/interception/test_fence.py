@@ -78,6 +78,6 @@ def test_the_deadline_follows_a_clock_that_jumps_as_it_does_after_a_sleep():
 import os
 from spendgate.agent.child import Child
 left = iter([3600.0])
-print(Child(["sleep", "600"], os.environ, lambda start: start()).wait(lambda: next(left, -1.0), lambda: None))
+print(Child(["sleep", "600"], os.environ, lambda start: start()).wait(lambda: next(left, -1.0)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "(143, True)\n"

@@ -50,15 +50,13 @@ class Child:
         """From any thread: SIGTERM now, and SIGKILL after the grace."""
         self._events.put(_END)
 
-    def wait(self, time_left: Callable[[], float | None], meanwhile: Callable[[], None]) -> tuple[int, bool]:
+    def wait(self, time_left: Callable[[], float | None]) -> tuple[int, bool]:
         """Until it and its group have ended. Returns its exit code, and whether the deadline ended it.
 
         `time_left` is asked twice a second, as a timer would not count the time that the machine spends asleep.
-        `meanwhile` is called as often.
         """
         expired = False
         while (code := self._poll()) is None:
-            meanwhile()
             now = time.monotonic()
             left_s = None if expired else time_left()
             deadline = None if left_s is None else now + left_s

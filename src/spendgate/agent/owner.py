@@ -1,6 +1,7 @@
 """Tells a run's owner that a limit is near or reached, and the command that raises it. The agent is never told."""
 
 import shlex
+import threading
 from collections.abc import Callable
 
 from spendgate.agent.terminal import Terminal
@@ -13,6 +14,7 @@ from spendgate.runs.control import ControlSocket
 from spendgate.runs.run import Run
 
 _WARN_AT = 0.8
+_CHECK_S = 0.5
 _PINNED = ", as this run found it"
 
 OwnerEvent = WaitingAtCap | Refused | LimitsChanged
@@ -27,10 +29,21 @@ class OwnerNotices:
         self._terminal = terminal
         self._tell = tell
         self._given: dict[str, object] = {}
+        self._has_ended = threading.Event()
+        # A thread of its own, as a full stderr must hold up neither calls nor the deadline.
+        self._watcher = threading.Thread(target=self._watch, name="spendgate-owner", daemon=True)
+
+    def start(self) -> None:
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._has_ended.set()
+        self._watcher.join()
+        self._warn_if_near()
 
     def __call__(self, event: OwnerEvent) -> None:
         if isinstance(event, WaitingAtCap | Refused):
-            self.warn_if_near()  # So that the notices come in order.
+            self._warn_if_near()  # So that the notices come in order.
         if isinstance(event, WaitingAtCap) and self._is_first("waiting"):
             notice = f"calls are waiting: {event.error.message}. To go on: {self._command(event.error)}"
             self._show(notice, f"spendgate is waiting. To go on: {self._command(event.error)}")
@@ -44,14 +57,19 @@ class OwnerNotices:
             self._given.clear()
             self._terminal.restore_title()
 
-    def warn_if_near(self) -> None:
-        """The supervisor calls this twice a second. Other runs, too, can bring a shared budget near its cap."""
+    def _watch(self) -> None:
+        """Not on each settlement, as other runs too can bring a shared budget near its cap."""
+        while not self._has_ended.wait(_CHECK_S):
+            self._warn_if_near()
+
+    def _warn_if_near(self) -> None:
         budget = self._run.budget
         if (left := budget.left()) and left.cap and left.share_spent >= _WARN_AT and self._is_first("near"):
             limit, whose = left.limit, "" if left.budget == budget.name else f" of {left.budget!r}"
             notice = f"80% of {limit.setting}{whose} is used: {limit.text(left.spent)} of {limit.text(left.cap)}"
             if not self._terminal.full_screen:
-                self._tell(notice + (f"; a raise needs --code {code}" if (code := self._control.code) else ""))
+                code = None if self._has_ended.is_set() else self._control.code
+                self._tell(notice + (f"; a raise needs --code {code}" if code else ""))
 
     def _is_first(self, kind: str) -> bool:
         asker = object()  # Two threads may ask at once.

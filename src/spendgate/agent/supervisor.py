@@ -71,9 +71,10 @@ class Supervisor:
             control = stack.enter_context(ControlSocket(run))
             run.budget.listen(self._hear, LimitsChanged | Refused | StoppedUpstream)
             run.budget.listen(notices := OwnerNotices(run, control, child.terminal, self._tell), OwnerEvent)
+            notices.start()
             gateway.start(on_failure=child.end)
-            code, expired = child.wait(run.budget.time_left, notices.warn_if_near)
-        notices.warn_if_near()
+            code, expired = child.wait(run.budget.time_left)
+        notices.close()
         run.set_facts(own_credentials=tuple(sorted(gateway.own_logins)), expired=expired)
         return Ending(code, expired, self._retrying, child.interrupted)
 
