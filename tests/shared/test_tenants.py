@@ -149,3 +149,27 @@ def test_a_stream_flows_while_the_store_is_locked(serve, provider, sqlite_url):
             database.rollback()
         assert "shear" in working.result().text
     wait_until(lambda: balance(sqlite_url, "worker").spent[Limit.TOOL_CALLS] == 1)
+
+
+def test_no_answer_says_where_a_broken_store_is(serve, provider, sqlite_url):
+    set_budget(sqlite_url, "team", "5", tools=5)
+    server, token = serve(sqlite_url), new_token(sqlite_url, "team")
+    provider.reply = Reply(tool_calls=[ToolCall("ls", {})], wait_for=(broken := threading.Event()))
+    with ThreadPoolExecutor() as pool, closing(sqlite3.connect(sqlite_url, isolation_level=None)) as database:
+        in_flight = [pool.submit(server.chat, token, stream=stream, tools=TOOLS) for stream in (False, True)]
+        wait_until(lambda: len(provider.requests) == 2)
+        database.execute("ALTER TABLE tokens RENAME TO lost")
+        broken.set()
+        answers = [each.result() for each in in_flight]
+    answers += [server.chat(token), server.get("/v1/spendgate/budgets", token)]
+    assert all("cannot use its store" in each.text and sqlite_url not in each.text for each in answers)
+
+
+def test_a_token_that_was_just_revoked_is_not_told_what_is_left(serve, sqlite_url):
+    set_budget(sqlite_url, "team", "5")
+    server, token = serve(sqlite_url), new_token(sqlite_url, "team")
+    assert "x-spendgate-left-usd" in server.chat(token).headers
+    with closing(sqlite3.connect(sqlite_url, isolation_level=None)) as database:
+        database.execute("UPDATE tokens SET revoked = 1")
+    for answer in (server.chat(token), server.get("/v1/models", token)):
+        assert (answer.status_code, answer.headers.get("x-spendgate-left-usd")) == (401, None)

@@ -54,6 +54,7 @@ class Exchange:
     blocking = False  # It waits by blocking its thread.
     counts_tool_calls = True
     while_waiting: Callable[[], Awaitable[None]] | None = None
+    for_client: Callable[[SpendgateError], SpendgateError] | None = None  # Rewords why tool calls are withheld.
 
     def __init__(self, budget: Budget, call: ModelCall, base_url: str, api: Api = "openai") -> None:
         self.budget = budget
@@ -220,7 +221,7 @@ class Exchange:
             try:
                 await self._count_tool_calls(count if self.counts_tool_calls else 0)
             except SpendgateError as error:
-                refusal = error
+                refusal = self.for_client(error) if self.for_client else error
                 had_no_room = isinstance(error, BudgetExceeded) or (self._reservation and self._reservation.at_cap)
                 if had_no_room and not self.budget.token:  # A token has many agents.
                     self.budget.withheld_tool_calls = count

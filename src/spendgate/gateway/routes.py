@@ -39,6 +39,9 @@ class Route(Value, frozen=True):
     held_headers: dict[str, str]  # The held keys that go in their place.
     proxy: str | None = None  # The proxy that the program itself chose for this request.
 
+    def __repr__(self) -> str:
+        return f"<Route to {self.upstream.name}>"  # Its fields hold keys.
+
     @property
     def forwards_a_key(self) -> bool:
         """Whether a credential of the program's own goes to the host."""

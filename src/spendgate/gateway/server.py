@@ -120,13 +120,18 @@ class Gateway:
                 return await client.fail(426, "spendgate cannot meter a WebSocket; use HTTP")
             return await self._serve(client, budget)
         except (BadRequest, BudgetExceeded, DeadlineExceeded, UnknownToken) as error:
-            client.refusal = error if client.budget and not isinstance(error, BadRequest) else None
+            client.budget = None if isinstance(error, UnknownToken) else client.budget
+            client.refusal = error if isinstance(error, BudgetExceeded | DeadlineExceeded) else None
             return await client.refuse(error)
         except ClientLeft:
             return client.stream or web.Response(status=499)
         except SpendgateError as error:
             client.refusal = error
-            return await client.fail(503, f"the call was not sent: {error.message}")
+            return await client.fail(503, f"the call was not sent: {self._for_client(error).message}")
+
+    def _for_client(self, error: SpendgateError) -> SpendgateError:
+        """A fault, as a client may hear of it."""
+        return error
 
     async def _serve(self, client: Downstream, budget: Budget) -> web.StreamResponse:
         incoming, route, body = client.request, client.route, await client.read()
@@ -185,7 +190,7 @@ class Gateway:
     async def _admit(self, client: Downstream, exchange: Exchange, sent: bytes, headers: CIMultiDict[str]) -> bytes:
         """Get a hold, and give it back if the client or the gateway did not last as long."""
         client.wants_stream = exchange.call.streamed
-        exchange.provider = client.route.upstream.name
+        exchange.provider, exchange.for_client = client.route.upstream.name, self._for_client
         if self._places and (earlier := self._places.get(hash(sent))) and earlier[0].gone:
             exchange.place = self._places.pop(hash(sent))[1]
         exchange.while_waiting = partial(self._waiting, client, exchange.place, sent)
@@ -193,7 +198,7 @@ class Gateway:
         await exchange.ask_upstream(self._forwarder, headers, free_request)
         body = await exchange.admit(free_request)
         assert exchange.hold
-        # The reply goes out as soon as the budgets have its cost. Their listeners hear of it straight afterwards.
+        # The reply need not wait for the listeners, who hear of its settlement in the event loop's next turn.
         exchange.hold.tell = asyncio.get_running_loop().call_soon
         if client.gone or self._stopping:
             exchange.never_connected()

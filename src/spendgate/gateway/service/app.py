@@ -22,7 +22,7 @@ from spendgate.gate.named import named_budget
 from spendgate.gate.refusals import UnknownToken
 from spendgate.gateway.downstream import Downstream
 from spendgate.gateway.loop import warm_up
-from spendgate.gateway.routes import Route
+from spendgate.gateway.routes import Route, find_route
 from spendgate.gateway.server import Gateway
 from spendgate.gateway.service.access import TokenLookup
 from spendgate.gateway.service.attribution import attribute
@@ -139,6 +139,7 @@ class Service(Gateway):
                 if name not in upstreams or upstreams[name].keys != old.keys:
                     self._keys.forget(old.name)
             self._upstreams, self._meter = upstreams, meter
+            find_route.cache_clear()  # It has the old keys.
             self._notices.configure(upstreams)
             self._metrics.reload_failed.set(0)
             self._notices.tell(f"reloaded; serving {', '.join(served_names(upstreams))}")
@@ -162,7 +163,7 @@ class Service(Gateway):
             try:
                 return await self._pages.handle(request)
             except StoreError as error:
-                return self._pages.unavailable(request, self._hidden(error).message)
+                return self._pages.unavailable(request, self._for_client(error).message)
         if any(map(request.headers.__contains__, _ACCOUNT_HEADERS)):
             kept = [(name, value) for name, value in request.headers.items() if name.lower() not in _ACCOUNT_HEADERS]
             try:
@@ -187,10 +188,7 @@ class Service(Gateway):
         return None
 
     async def _look_up(self, secret: str) -> Budget | None:
-        try:
-            token = await self._access.live(viewing_key(secret))
-        except StoreError as error:
-            raise self._hidden(error) from None
+        token = await self._access.live(viewing_key(secret))
         if token is None or token.read_only:
             return None
         self._lately_live[secret] = budget = self._budget_for(token)
@@ -240,8 +238,10 @@ class Service(Gateway):
         client.next_chunk = upload.next_chunk
         try:
             answer = await super()._serve(client, budget)
-        except StoreError as error:
-            raise self._hidden(error) from None
+        except UnknownToken:  # It has just been revoked.
+            for secret in route.keys.values():
+                self._lately_live.pop(secret, None)
+            raise
         finally:
             upload.close()
         name = route.upstream.name
@@ -258,8 +258,10 @@ class Service(Gateway):
             return await LargeExchange.open(budget, self._meter, request, self._decoder)
         return open_exchange(budget, self._meter, request, SharedExchange)
 
-    def _hidden(self, error: StoreError) -> StoreError:
+    def _for_client(self, error: SpendgateError) -> SpendgateError:
         """Where the store is, and what ails it, is for the operator alone."""
+        if not isinstance(error, StoreError):
+            return error
         self._notices.tell_seldom("the store", error.message)
         return StoreError(_STORE_DOWN)
 
