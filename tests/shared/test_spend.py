@@ -140,12 +140,13 @@ def test_a_credit_gives_an_ancestor_nothing_that_its_period_did_not_pay(cli, sto
     assert [spent_and_held(now, name)[0] for name in ("carol", "search", "org")] == [0, 0, 5]
 
 
+@pytest.mark.parametrize("caps", [{"usd": "5"}, {"calls": 5}], ids=["dollars", "calls"])
 @pytest.mark.parametrize(("bill", "spent"), [("1", "1"), ("4", "2")])
-def test_a_process_that_wakes_after_a_credit_adds_only_what_passed_its_hold(url, bill, spent):
+def test_a_process_that_wakes_after_a_credit_adds_only_what_passed_its_hold(url, caps, bill, spent):
     clock = Clock("2026-03-10T12:00Z")
     sleeper, admin = (clock.store(connect(url).database) for _ in range(2))
-    set_budget(admin, "org", "5")
-    set_budget(admin, "org/team", "5", parent="org")
+    set_budget(admin, "org", **caps)
+    set_budget(admin, "org/team", **caps, parent="org")
     held = hold(sleeper, "org/team", "3")
     clock.set("2026-03-10T13:00Z")
     with admin.transaction() as transaction:

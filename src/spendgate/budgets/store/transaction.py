@@ -217,7 +217,7 @@ class Transaction:
                 charges[call_id].budgets.append(budget)
                 spent.append(((budget, period), charges[call_id].amount))
         for posting in postings.values():
-            if posting.entry.breach and posting.call_id not in charges and (excess := self._excess(posting)):
+            if posting.call_id not in charges and posting.entry.state != "unsent" and (excess := self._excess(posting)):
                 charges[excess.call_id] = excess
                 spent += [(key, excess.amount) for key in posting.budgets]
         self.record(list(charges.values()))
