@@ -81,5 +81,5 @@ def test_a_stream_whose_first_event_was_withheld_is_not_free_to_a_run_behind(ref
 
     gateway, path = reader()
     assert not gateway.feed(b'data: {"candidates":[{"content":{"parts":[{"functionCall":{"name":"log"}}]}}]}\n\n')
-    assert outcome_behind(gateway.release(refusal)) == "assumed"
+    assert outcome_behind(gateway.release(refusal)) == outcome_behind(stream_error("gemini", path, CUT)) == "assumed"
     assert outcome_behind(stream_error("gemini", path, refusal.message)) == "rejected"

@@ -11,7 +11,8 @@ WITHHELD = "the reply is withheld"  # Ends the error that a spendgate streams in
 # The server turned the call down, or a CDN in front of it could not connect.
 _FREE_FAULTS = (500, 501, 503, 521, 522, 523, 525, 526, 529)
 _UNFINISHED = re.compile(
-    rb"time[d_ ]*out|deadline|broke off|status (?:408|499|502|504|52[04])|" + WITHHELD.encode(), re.IGNORECASE
+    rb"time[d_ ]*out|deadline|broke off|spendgate cut |status (?:408|499|502|504|52[04])|" + WITHHELD.encode(),
+    re.IGNORECASE,
 )
 _USAGE = re.compile(rb'"usage\w*": ?\{')
 
