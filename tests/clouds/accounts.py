@@ -1,12 +1,11 @@
 """Each client's usual settings for the fake provider's accounts, and the services that issue their tokens."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from spendgate.testing.clouds import FakeClouds
+from tests.shared.scripted_host import scripted_host
 
 PROGRAM = Path(__file__).with_name("program.py")
 HOSTS = (
@@ -33,30 +32,14 @@ USUAL = {
 }
 
 
-@contextmanager
 def issuer(answer):
     """A server that answers every request with the status and JSON that `answer()` gives."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.rfile.read(int(self.headers.get("content-length", 0)))
-            status, fields = answer()
-            self.send_response(status)
-            self.send_header("content-type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(fields).encode())
+    def encoded(*_):
+        status, fields = answer()
+        return status, json.dumps(fields).encode()
 
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    return scripted_host(encoded)
 
 
 @contextmanager
