@@ -55,6 +55,7 @@ class Gate:
         - `alone`: no other call runs beside it, so it may take all the room that is left.
         - `may_wait`: for calls in flight to settle, or for a limit to be raised, in place of a refusal.
         - `may_tighten`: if there is little room, the answer is `Cramped`.
+        - `provider`: its name, for the call's entry.
         - `held_upstream`: named budgets that a gateway nearer the provider charges. They are left out, with ancestors.
         """
         budget.refuse_if_forked()
@@ -78,7 +79,7 @@ class Gate:
                 waiting.submit(reservation, needed)
                 return None
             chain = reservation.chain()
-            verdict = _verdict(reservation, chain, now)
+            verdict = self._verdict(reservation, chain, now)
             if isinstance(verdict, Granted) and waiting.lines and reservation.may_wait:
                 verdict = waiting.line_ahead(reservation, chain) or verdict
             if not isinstance(verdict, Granted):
@@ -94,6 +95,60 @@ class Gate:
         if reservation in waiting:
             waiting.leave(reservation)
         return answer
+
+    def _verdict(
+        self, reservation: Reservation, chain: Sequence[Budget], now: float
+    ) -> Granted | Budget | WaitingAtCap:
+        """Grant the call, or have it wait for the holds on a budget or for a raise. Raises a refusal, or `Cramped`."""
+        budget, quote, demand = reservation.budget, reservation.quote, reservation.quote.demand
+        self._require_admissible(budget, quote.model if demand.model_calls else None)
+        waits_at_cap, stops, checks = False, [], []
+        for each in chain:
+            # Tool calls never wait for holds, as their reply still has its own. They can wait for a raise.
+            waits_at_cap |= each.waits_at_cap and (reservation.may_wait or not demand.model_calls)
+            if each.stop_at_nano is not None:
+                stops.append((each, each.stop_at_nano))
+            if each.policy:
+                checks.append(PolicyCheck(each, each.policy, quote, now))
+        for each, stop_nano in stops if demand.model_calls or demand.fixed_nano else ():
+            if each.spent.nano_usd >= stop_nano:
+                return self._at_cap(refusals.stop_reached(each, budget.step), waits_at_cap)
+        if waits_at_cap and isinstance(decide(chain, generous := demand.with_generous_minimum()), NoRoom):
+            demand = generous  # Only where a cap is the cause. A ledger's own assert still lowers a call.
+
+        balances = [*chain, *(check.balance for check in checks)] if checks else chain
+        verdict = decide(balances, demand, may_wait=reservation.may_wait, alone=reservation.alone, parallel=bool(stops))
+        if reservation.may_tighten and is_cramped(verdict, demand, any_limit=bool(checks)):
+            raise Cramped
+        if isinstance(verdict, Wait):
+            return [*chain, *(check.budget for check in checks)][verdict.short[-1]]
+        for check in checks:
+            if isinstance(verdict, Granted):  # The search for room supposes that less output never breaks an assert.
+                check.require(verdict.limit)
+            elif check.balance is verdict.balance:
+                check.require(demand.floor(reservation.alone))
+        if isinstance(verdict, Granted):
+            return verdict
+        return self._at_cap(refusals.exhausted(verdict, budget.step, demand.note), waits_at_cap and not verdict.reason)
+
+    @staticmethod
+    def _require_admissible(budget: Budget, model: str | None) -> None:
+        """Raise whatever bars the call apart from its cost."""
+        if obstacle := budget.obstacle():
+            raise obstacle
+        for each in budget.chain:
+            if each.token_has_ended:
+                raise refusals.UnknownToken
+            if each.is_named and each.stored is None:
+                raise refusals.removed(each.name, budget.step)
+            if model is not None and (rules := each.stored or each).models is not None and not rules.allows(model):
+                raise refusals.model_not_allowed(each.name, model, rules.models, budget.step)
+
+    @staticmethod
+    def _at_cap(refusal: BudgetExceeded, waits: bool) -> WaitingAtCap:
+        if not waits:
+            raise refusal
+        return WaitingAtCap(refusal)
 
     def _round(self, store: "Store | None", due: list[Reservation]) -> None:
         """A worker's step. With a store it is one transaction, and no hold is handed out before that has committed."""
@@ -219,59 +274,6 @@ class Gate:
         with self.lock:
             waiting = [each for each in self.waiting if each.line or each.at_cap]
         return [each for each in waiting if budget is None or budget in each.budget.chain]
-
-
-def _verdict(reservation: Reservation, chain: Sequence[Budget], now: float) -> Granted | Budget | WaitingAtCap:
-    """Grant the call, or have it wait: for the holds on a budget, or for a raise. Raises its refusal, or `Cramped`."""
-    budget, quote, demand = reservation.budget, reservation.quote, reservation.quote.demand
-    _require_admissible(budget, quote.model if demand.model_calls else None)
-    waits_at_cap, stops, checks = False, [], []
-    for each in chain:
-        # Tool calls never wait for holds, as their reply still has its own. They can wait for a raise.
-        waits_at_cap |= each.waits_at_cap and (reservation.may_wait or not demand.model_calls)
-        if each.stop_at_nano is not None:
-            stops.append((each, each.stop_at_nano))
-        if each.policy:
-            checks.append(PolicyCheck(each, each.policy, quote, now))
-    for each, stop_nano in stops if demand.model_calls or demand.fixed_nano else ():
-        if each.spent.nano_usd >= stop_nano:
-            return _at_cap(refusals.stop_reached(each, budget.step), waits_at_cap)
-    if waits_at_cap and isinstance(decide(chain, generous := demand.with_generous_minimum()), NoRoom):
-        demand = generous  # Only where a cap is the cause. A ledger's own assert still lowers a call.
-
-    balances = [*chain, *(check.balance for check in checks)] if checks else chain
-    verdict = decide(balances, demand, may_wait=reservation.may_wait, alone=reservation.alone, parallel=bool(stops))
-    if reservation.may_tighten and is_cramped(verdict, demand, any_limit=bool(checks)):
-        raise Cramped
-    if isinstance(verdict, Wait):
-        return [*chain, *(check.budget for check in checks)][verdict.short[-1]]
-    for check in checks:
-        if isinstance(verdict, Granted):  # The search for room supposes that less output never breaks an assert.
-            check.require(verdict.limit)
-        elif check.balance is verdict.balance:
-            check.require(demand.floor(reservation.alone))
-    if isinstance(verdict, Granted):
-        return verdict
-    return _at_cap(refusals.exhausted(verdict, budget.step, demand.note), waits_at_cap and not verdict.reason)
-
-
-def _require_admissible(budget: Budget, model: str | None) -> None:
-    """Raise whatever bars the call apart from its cost."""
-    if obstacle := budget.obstacle():
-        raise obstacle
-    for each in budget.chain:
-        if each.token_has_ended:
-            raise refusals.UnknownToken
-        if each.is_named and each.stored is None:
-            raise refusals.removed(each.name, budget.step)
-        if model is not None and (rules := each.stored or each).models is not None and not rules.allows(model):
-            raise refusals.model_not_allowed(each.name, model, rules.models, budget.step)
-
-
-def _at_cap(refusal: BudgetExceeded, waits: bool) -> WaitingAtCap:
-    if not waits:
-        raise refusal
-    return WaitingAtCap(refusal)
 
 
 GATE = Gate()
