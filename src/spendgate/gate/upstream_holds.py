@@ -3,7 +3,7 @@
 The gateway nearest the provider always charges. One further in asks its upstream which budgets it holds, and leaves
 those out if both use the same store. Only that answer can make it leave one out, never anything that a client sends.
 
-If a host that is known to be a gateway does not answer, the call is not sent. To any other it is sent, and charged.
+If a host that is known to be a gateway is down or busy, the call is not sent. To any other it is sent, and charged.
 """
 
 import os

@@ -17,7 +17,7 @@ from spendgate.budgets.store.transaction import CHARGED_TO, Totals, Transaction,
 from spendgate.errors import UsageError
 
 BLOCK_NAME = re.compile(r"block/[^/]*-[0-9a-f]{16}(?=/|$)")
-"""That of the budget which stands for a Python block that a run paused in."""
+"""That of the budget which stands for a Python block that a run paused in. Stores may also have children of one."""
 
 
 class Change(NamedTuple):
