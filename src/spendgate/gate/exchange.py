@@ -73,11 +73,10 @@ class Exchange:
 
     async def ask_upstream(self, client: object, headers: Mapping[str, str], request: FreeRequest) -> None:
         """Before `admit`: learn which named budgets another gateway, nearer the provider, charges this call to."""
-        if not may_be_spendgate(self.base_url, headers):
-            return
-        if store := next((each.store for each in self.budget.chain if each.is_named), None):
+        stores = [each.store for each in self.budget.chain if each.is_named and each.store]
+        if stores and may_be_spendgate(self.base_url, headers):
             try:
-                held = await held_upstream(store, client, self.base_url, headers, request, self._in_thread)
+                held = await held_upstream(stores[0], client, self.base_url, headers, request, self._in_thread)
             except UpstreamDown as error:
                 self.budget.publish(Refused(error))
                 raise

@@ -9,8 +9,7 @@ from aiohttp import web
 from spendgate.budgets.amounts import Limit, nano_down, parse_usd, usd_text
 from spendgate.budgets.records import Entry
 from spendgate.errors import BadRequest, BudgetExceeded, DeadlineExceeded, SpendgateError, UsageError
-from spendgate.gate.budget import Budget
-from spendgate.gate.exchange import Exchange
+from spendgate.gate.budget import Budget, Hold
 from spendgate.gate.refusals import UnknownToken
 from spendgate.gate.upstream_stops import LOWERED, refusal_headers
 from spendgate.gateway.large_bodies import LARGE_BYTES, in_parts, joined
@@ -35,7 +34,8 @@ class Downstream:
         self.request = request
         self.route = route
         self.budget: Budget | None = None  # Set once its token is known.
-        self.exchange: Exchange | None = None  # Set once its call has been read.
+        self.model = ""  # Set once its call has been read.
+        self.hold: Hold | None = None  # Set once its call has one.
         self.refusal: SpendgateError | None = None  # Why its call was not sent, or its tool calls were withheld.
         self.next_chunk: Callable[[], Awaitable[bytes]] = request.content.readany
         self.wants_stream = False
@@ -51,7 +51,7 @@ class Downstream:
     @property
     def entry(self) -> Entry | None:
         """What its call was charged, once that has settled."""
-        return self.exchange.hold.entry if self.exchange and self.exchange.hold else None
+        return self.hold.entry if self.hold else None
 
     async def read(self) -> bytes:
         """The request's body, decompressed."""
@@ -127,7 +127,7 @@ class Downstream:
     def _with_our_headers(self, response: web.StreamResponse) -> web.StreamResponse:
         """Say what is left, and whether the output limit was lowered: here, or at a gateway nearer the provider."""
         headers = response.headers
-        if hold := self.exchange and self.exchange.hold:
+        if hold := self.hold:
             headers[LOWERED] = headers.get(LOWERED, "no") if hold.worst.lowered_to is None else "yes"
         if self.budget and (left := self.budget.left(Limit.USD)):
             nano = left.amount

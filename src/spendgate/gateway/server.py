@@ -121,12 +121,13 @@ class Gateway:
             return await self._serve(client, budget)
         except (BadRequest, BudgetExceeded, DeadlineExceeded, UnknownToken) as error:
             client.budget = None if isinstance(error, UnknownToken) else client.budget
-            client.refusal = error if isinstance(error, BudgetExceeded | DeadlineExceeded) else None
+            if isinstance(error, BudgetExceeded | DeadlineExceeded):
+                client.refusal = error.with_traceback(None)  # Its frames would keep the request in memory.
             return await client.refuse(error)
         except ClientLeft:
             return client.stream or web.Response(status=499)
         except SpendgateError as error:
-            client.refusal = error
+            client.refusal = error.with_traceback(None)
             return await client.fail(503, f"the call was not sent: {self._for_client(error).message}")
 
     def _for_client(self, error: SpendgateError) -> SpendgateError:
@@ -147,7 +148,7 @@ class Gateway:
         request = Request(
             route.api, route.base_url, method, path, query, incoming.headers, body, route.quirks, uneditable
         )
-        client.exchange = exchange = None if route.is_free else await self._open(budget, request)
+        exchange = None if route.is_free else await self._open(budget, request)
         headers = self._forwarder.headers(route, incoming.headers)
         task = asyncio.current_task()
         assert task
@@ -189,7 +190,7 @@ class Gateway:
 
     async def _admit(self, client: Downstream, exchange: Exchange, sent: bytes, headers: CIMultiDict[str]) -> bytes:
         """Get a hold, and give it back if the client or the gateway did not last as long."""
-        client.wants_stream = exchange.call.streamed
+        client.model, client.wants_stream = exchange.call.model, exchange.call.streamed
         exchange.provider, exchange.for_client = client.route.upstream.name, self._for_client
         if self._places and (earlier := self._places.get(hash(sent))) and earlier[0].gone:
             exchange.place = self._places.pop(hash(sent))[1]
@@ -198,6 +199,7 @@ class Gateway:
         await exchange.ask_upstream(self._forwarder, headers, free_request)
         body = await exchange.admit(free_request)
         assert exchange.hold
+        client.hold = exchange.hold
         # The reply need not wait for the listeners, who hear of its settlement in the event loop's next turn.
         exchange.hold.tell = asyncio.get_running_loop().call_soon
         if client.gone or self._stopping:

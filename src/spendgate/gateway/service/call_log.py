@@ -35,8 +35,8 @@ def log_line(client: Downstream, at: float, status: int, seconds: float) -> byte
         for name in ("run", "request_id", "cut", "breach"):
             if value := getattr(entry, name):
                 fields[name] = value
-    elif client.exchange:
-        fields["model"] = client.exchange.call.model
+    elif client.model:
+        fields["model"] = client.model
     if error := client.refusal:  # Not its message, which may quote the request.
         fields.update(refused=error.code, limit=error.details.get("limit"), by=error.details.get("budget"))
     return _encode(fields) + b"\n"
