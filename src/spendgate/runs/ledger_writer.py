@@ -154,7 +154,9 @@ class LedgerWriter:
         if is_due:
             self._next_rewrite = time.monotonic() + INTERVAL_S
             self._plan.forget_earlier_holds()
-        is_stale = self._is_stale or self._ended or self.facts != self.ledger.facts or self._has_excess()
+        with self._lock:
+            self._enter_ended()  # So that their holds are freed, however seldom a large ledger is rewritten.
+        is_stale = self._is_stale or self.facts != self.ledger.facts or self._has_excess()
         was_touched = self._signature() != self._written or not self.claim.is_in_place
         if self._allowance_is_low or budget.fault or was_touched or (is_due and is_stale):
             with suppress(LedgerError):  # The budget has it as its fault, until a rewrite succeeds.
