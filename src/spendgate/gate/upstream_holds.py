@@ -21,6 +21,7 @@ from spendgate.gate.budget import Budget
 from spendgate.gate.gate import GATE
 from spendgate.gate.named import named_budget
 from spendgate.gate.outages import FreeRequest, UpstreamDown
+from spendgate.providers.provider import KEY_HEADERS
 
 if TYPE_CHECKING:
     from spendgate.budgets.store.store import Store
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 PATH = "/spendgate/budgets"
 _PATIENCE_S = 10.0
 _REMEMBERED_S = 60.0
-_CREDENTIALS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
 _TOKEN = re.compile(r"sg-[0-9a-f]{48}")  # A run's, or one from `token create`.
 _IS_INSIDE_A_RUN = "SPENDGATE_RUN" in os.environ  # Then a call with any key may be intercepted.
 # From a gateway that cannot answer just now, or from a proxy in front of it. 0 is no answer at all.
@@ -65,7 +65,7 @@ def own_holds(budget: Budget) -> list[HeldBudgets]:
 
 def has_token(base_url: str, headers: Mapping[str, str]) -> bool:
     """Whether a request carries a token of spendgate's, which only a gateway takes."""
-    for name in _CREDENTIALS:
+    for name in KEY_HEADERS:
         if name in headers and "sg-" in headers[name] and _TOKEN.search(headers[name]):
             return True
     return "sg-" in base_url and bool(_TOKEN.search(base_url))
@@ -102,7 +102,7 @@ async def held_upstream(
     Its answer is kept for this HTTP `client` alone, as another may reach the same address by another way. It is known
     to be spendgate by a token, or by the budgets in its last answer.
     """
-    key = (store, base_url, *map(headers.get, _CREDENTIALS))
+    key = (store, base_url, *map(headers.get, KEY_HEADERS))
     with GATE.lock:
         if (known := _known.get(client)) is None:
             known = _known[client] = LRUCache(256)

@@ -10,6 +10,7 @@ from spendgate.budgets.records import Line, Outcome
 from spendgate.budgets.value import replace
 from spendgate.gate.events import StoppedUpstream
 from spendgate.metering.bodies import as_object, as_text, decode
+from spendgate.metering.failures import CUT
 
 REFUSED = "x-spendgate-refused"  # Why, percent-encoded.
 BILLED = "x-spendgate-billed"  # What a reply that it withheld had cost.
@@ -18,7 +19,6 @@ TAIL_BYTES = 8192  # Enough for the error that ends a stream, which may have its
 
 _LONGEST_REASON = 600
 _REFUSAL = ("budget exhausted at step ", "refused at step ")
-_CUT = "spendgate cut "
 # What precedes the payload of our exception frame for Bedrock. No JSON has these bytes.
 _EXCEPTION = b"\x07\x00\x09exception"
 _CHECKSUM_BYTES = 4
@@ -40,8 +40,8 @@ def read_stop(
                 outcome = Outcome("settled", lines)
         return StoppedUpstream(False, unquote(headers[REFUSED])[:_LONGEST_REASON]), outcome
     lowered, message = headers[LOWERED], _last_error(tail)
-    if message.startswith((*_REFUSAL, _CUT)):
-        return StoppedUpstream(message.startswith(_CUT), message[:_LONGEST_REASON]), outcome
+    if message.startswith((*_REFUSAL, CUT)):
+        return StoppedUpstream(message.startswith(CUT), message[:_LONGEST_REASON]), outcome
     is_short = sum(line.output_tokens for line in outcome.lines) < limit
     if outcome.hit_limit and (lowered == "yes" or (lowered == "maybe" and is_short)):
         return StoppedUpstream(True, ""), replace(outcome, hit_limit=False)  # It did not reach our own limit.

@@ -7,12 +7,12 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from spendgate.budgets.value import replace
 from spendgate.gateway.downstream import Downstream
 from spendgate.gateway.forwarder import Forwarder
-from spendgate.gateway.routes import KEY_HEADERS, Route, base_url, route_at
+from spendgate.gateway.routes import Route, base_url, route_at
 from spendgate.gateway.server import Authorize, Gateway
 from spendgate.metering.interface import ModelCall
 from spendgate.metering.meter import Meter
 from spendgate.providers.egress import Egress
-from spendgate.providers.provider import BEARER, Upstream
+from spendgate.providers.provider import BEARER, KEY_HEADERS, Upstream
 from spendgate.providers.served import RemoteServer
 from spendgate.providers.upstreams import Upstreams
 

@@ -11,10 +11,9 @@ from spendgate.budgets.value import Value
 from spendgate.metering.interface import Api
 from spendgate.metering.quirks import Quirks
 from spendgate.providers.clouds.sigv4 import signed_by
-from spendgate.providers.provider import BEARER, Origin, Upstream
+from spendgate.providers.provider import BEARER, KEY_HEADERS, Origin, Upstream
 from spendgate.providers.upstreams import Upstreams
 
-KEY_HEADERS = (BEARER, "x-api-key", "x-goog-api-key", "api-key")
 ROUTING_HEADERS = (*KEY_HEADERS, "anthropic-version")  # A route depends on no other.
 
 _ADDRESS = re.compile(r"(?:/t/([^/]+))?((?:/([^/]+)(?=/))?(.*))", re.DOTALL)

@@ -58,7 +58,7 @@ class RunLedger:
                 raise LedgerError(self._shut)
         self.limits = document_limits(book).tightest(limits)
         total = history.total(book, history.row_amounts(book), self._last.state)
-        self._recorded = Amount._make(max(amount, 0) for amount in total)
+        self._recorded = total.highest(NOTHING)
         self.spent = self._recorded.plus(unrecovered(self._earlier))
         self.steps = self._last.state.steps + len(book.table) - self._last.state.rows
         self.has_policy = not self._table.is_plain

@@ -41,7 +41,7 @@ class RecordedRun(NamedTuple):
     def unrecorded(self) -> Amount:
         """What its allowance leaves room for beyond its rows."""
         allowance = self.details.allowance or NOTHING
-        return Amount._make(max(gap, 0) for gap in allowance.minus(self.details.spent))
+        return allowance.minus(self.details.spent).highest(NOTHING)
 
 
 class UnclosedRun(NamedTuple):

@@ -7,12 +7,12 @@ from spendgate.metering.bodies import as_object, as_text, decode
 
 COST_NOTHING = "it cost nothing"  # Ends the message of a 502 for a call that a spendgate did not send.
 WITHHELD = "the reply is withheld"  # Ends the error that a spendgate streams in place of a reply that was billed.
+CUT = "spendgate cut "  # Begins the one that ends a reply which passed its limit.
 
 # The server turned the call down, or a CDN in front of it could not connect.
 _FREE_FAULTS = (500, 501, 503, 521, 522, 523, 525, 526, 529)
 _UNFINISHED = re.compile(
-    rb"time[d_ ]*out|deadline|broke off|spendgate cut |status (?:408|499|502|504|52[04])|" + WITHHELD.encode(),
-    re.IGNORECASE,
+    rf"time[d_ ]*out|deadline|broke off|status (?:408|499|502|504|52[04])|{CUT}|{WITHHELD}".encode(), re.IGNORECASE
 )
 _USAGE = re.compile(rb'"usage\w*": ?\{')
 

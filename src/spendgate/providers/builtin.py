@@ -206,3 +206,4 @@ BUILT_IN: tuple[Provider, ...] = (
     _unmeterable("replicate", "api.replicate.com", _OTHER_PROVIDER, rf"GET {_BELOW}"),
     _unmeterable("cursor", "api*.cursor.sh", _OTHER_PROVIDER),
 )
+BY_NAME = {provider.name: provider for provider in BUILT_IN}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from spendgate.metering.interface import Api
 
 BEARER = "authorization"
+KEY_HEADERS = (BEARER, "x-api-key", "x-goog-api-key", "api-key")
 AS_SENT = ""  # In place of a header's name: the key goes in the header that carried the token.
 
 _SHORTEST_SECRET = 8

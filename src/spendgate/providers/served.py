@@ -9,7 +9,7 @@ import msgspec
 from spendgate.budgets.value import Value
 from spendgate.metering.interface import Api
 from spendgate.metering.quirks import Quirks
-from spendgate.providers.builtin import BUILT_IN
+from spendgate.providers.builtin import BY_NAME
 from spendgate.providers.config import new_provider
 from spendgate.providers.provider import AS_SENT, Provider, Upstream
 
@@ -19,7 +19,6 @@ TAGS_HEADER = "x-spendgate-tags"  # KEY=VALUE pairs, encoded as a URL's query.
 RUN_HEADER = "x-spendgate-run"
 
 _NO_KEY = "held-by-the-spendgate-server"
-_BUILT_IN = {provider.name: provider for provider in BUILT_IN}
 
 
 class ServedProvider(Value, frozen=True):
@@ -41,7 +40,7 @@ class ServedProvider(Value, frozen=True):
 
     @property
     def provider(self) -> Provider:
-        provider = _BUILT_IN.get(self.name) or new_provider(self.name, self.api, self.url)
+        provider = BY_NAME.get(self.name) or new_provider(self.name, self.api, self.url)
         if self.key_variable and self.key_variable not in provider.key_variables:
             return provider._replace(key_variables={**provider.key_variables, self.key_variable: AS_SENT})
         return provider
@@ -94,6 +93,6 @@ class RemoteServer(NamedTuple):
         upstreams = {}
         for served in self.offer.providers:
             provider = served.provider
-            operator = _BUILT_IN.get(served.operator, provider)
+            operator = BY_NAME.get(served.operator, provider)
             upstreams[served.name] = Upstream(provider, operator, served.url, served.quirks, {"token": self.token})
         return upstreams

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from spendgate.budgets.value import replace
 from spendgate.errors import UsageError
 from spendgate.metering.quirks import UNLISTED, Quirks
-from spendgate.providers.builtin import BUILT_IN
+from spendgate.providers.builtin import BUILT_IN, BY_NAME
 from spendgate.providers.config import Config, read_config
 from spendgate.providers.discovery import Discovered, Setting, discover
 from spendgate.providers.egress import Egress
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _HOST_NAME = re.compile(r"[a-z0-9_.-]{1,253}")
 _LOGIN_AND_QUERY = re.compile(r"(?<=://)[^/]*@|[?#].*")
 _REMEMBERED_HOSTS = 1024
-_BUILT_IN = {provider.name: provider for provider in BUILT_IN}
 # Their variables are used for any server with the same API, so at another address nothing is known of the host.
 _API_MAKERS = ("openai", "anthropic", "gemini")
 
@@ -40,7 +39,7 @@ class Upstreams(Mapping[str, Upstream]):
         self.config = config
         self.discovered = discovered
         self.egress = Egress(environ)
-        self._providers = {**_BUILT_IN, **config.providers}
+        self._providers = {**BY_NAME, **config.providers}
         # By variable: every key that the program is given a token for.
         self.held_keys = {name: key for each in self._providers.values() for name, key in _keys(each, environ).items()}
         self._hosts = [
@@ -151,7 +150,7 @@ class Upstreams(Mapping[str, Upstream]):
         """What the configuration says of a built-in provider beside an address holds at that address only."""
         configured = self.config.urls.get(provider.name)
         is_elsewhere = configured and Origin.of(configured) != Origin.of(url)
-        return _BUILT_IN.get(provider.name, provider) if is_elsewhere else provider
+        return BY_NAME.get(provider.name, provider) if is_elsewhere else provider
 
     def _keys_at(self, provider: Provider, url: str) -> dict[str, str]:
         return _keys(self._as_at(provider, url), self.held_keys)

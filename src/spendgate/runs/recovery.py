@@ -36,7 +36,7 @@ def recover(path: str, store: "Callable[[], Store]") -> str:
         remove_journal(run.run_id)
         return f"{note}: its record is restored, with calls in flight charged in full"
     most = run.allowance or _spent_by_format_1(path, run.run_id, store())
-    gap = Amount._make(map(max, most.minus(run.recorded), NOTHING))
+    gap = most.minus(run.recorded).highest(NOTHING)
     files.replace(path, _completed(ledger, [allowance_entry(gap, 0, time.time())] * any(gap)))
     return f"{note}, and no journal gives its spend: it is charged the most that it can be, {dollars(most.nano_usd)}"
 

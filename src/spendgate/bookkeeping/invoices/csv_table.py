@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from spendgate.budgets.text_files import read_bytes
 from spendgate.errors import UsageError
 
 MAX_BYTES = 32 << 20
@@ -60,13 +61,7 @@ def column_name(text: str) -> str:
 
 def read_table(path: str, known_columns: Collection[str]) -> CsvTable | None:
     """The table whose header is the first line to name one of these columns, if there is such a line."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB; export fewer days at a time")
+    data = read_bytes(path, MAX_BYTES, "check its path", if_large="export fewer days at a time")
     text = data.decode("utf-8-sig", errors="replace")
     for number, line in enumerate(islice(io.StringIO(text, newline=""), MAX_TITLE_LINES), 1):
         separator = max(_SEPARATORS, key=line.count)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from spendgate.errors import UsageError
-from spendgate.providers.builtin import BUILT_IN
+from spendgate.providers.builtin import BY_NAME
 from spendgate.providers.clouds.oauth import GoogleSigner
 from spendgate.providers.config import Config, read_config
 from spendgate.providers.discovery import Discovered
@@ -16,8 +16,6 @@ CLOUD_VARIABLES = {
     "anthropic-aws": "AWS_REGION",
     "vertex": "GOOGLE_CLOUD_PROJECT",
 }
-
-_BUILT_IN = {provider.name: provider for provider in BUILT_IN}
 
 
 def upstreams_with_clouds(environ: Mapping[str, str], clouds: Collection[str]) -> Upstreams:
@@ -36,8 +34,8 @@ def _config(environ: Mapping[str, str], clouds: Collection[str]) -> Config:
     config = read_config(environ)
     providers = dict(config.providers)
     for name in CLOUD_VARIABLES:
-        provider = providers.get(name, _BUILT_IN[name])
-        own_keys = provider.key_variables.keys() - _BUILT_IN["gemini"].key_variables.keys()
+        provider = providers.get(name, BY_NAME[name])
+        own_keys = provider.key_variables.keys() - BY_NAME["gemini"].key_variables.keys()
         if name not in clouds and not any(environ.get(variable, "").strip() for variable in own_keys):
             providers[name] = provider._replace(url_from=None)
     return config._replace(providers=providers)

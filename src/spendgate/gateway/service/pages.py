@@ -15,7 +15,6 @@ from spendgate.budgets.store.history import read_history
 from spendgate.budgets.store.store import Store
 from spendgate.budgets.store.tokens import Token, digest_of, viewing_key
 from spendgate.gate.refusals import UnknownToken
-from spendgate.gateway.routes import KEY_HEADERS
 from spendgate.gateway.service import dashboard
 from spendgate.gateway.service.access import TokenLookup
 from spendgate.gateway.service.balance import tree_data
@@ -24,6 +23,7 @@ from spendgate.gateway.service.provider_keys import KeyHealth
 from spendgate.gateway.service.recent_refusals import RecentRefusals
 from spendgate.gateway.service.tree import BudgetView, read_tree
 from spendgate.providers import served
+from spendgate.providers.provider import KEY_HEADERS
 from spendgate.providers.served import Offer
 
 MAX_SESSIONS = 20  # The budgets that one browser can watch.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from spendgate.budgets.records import ASSUMED, Line, Outcome
 from spendgate.errors import SpendgateError
 from spendgate.metering.bodies import as_object
-from spendgate.metering.failures import WITHHELD, is_rejection
+from spendgate.metering.failures import CUT, WITHHELD, is_rejection
 from spendgate.metering.interface import MAX_BODY_BYTES, ReplyReader
 from spendgate.metering.replies import HIDDEN, ReplyParser, WholeReader
 from spendgate.metering.streams.estimate import OutputEstimate
@@ -127,7 +127,7 @@ class StreamReader:
         return data
 
     def _cut(self) -> bytes:
-        message = "spendgate cut this reply: the provider went past the output limit that it was given"
+        message = f"{CUT}this reply: the provider went past the output limit that it was given"
         ready = self._pass(self._framing.ending(self._error_event(message)))
         self.overrun = self._ended = True
         return ready
