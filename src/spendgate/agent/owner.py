@@ -30,7 +30,7 @@ class OwnerNotices:
         self._tell = tell
         self._given: dict[str, object] = {}
         self._has_ended = threading.Event()
-        # A thread of its own, as a full stderr must hold up neither calls nor the deadline.
+        # A thread of its own, as a full stderr must not hold up the deadline.
         self._watcher = threading.Thread(target=self._watch, name="spendgate-owner", daemon=True)
 
     def start(self) -> None:

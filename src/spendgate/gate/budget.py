@@ -164,12 +164,11 @@ class Budget(Balance):
 
     def store_of_holds(self) -> "Store | None":
         """The store that must have each hold before its call is sent, if any must."""
-        store: Store | None = None
-        for each in self.chain:
-            if (each.is_named or each.journal_id) and each.store is not (store := store or each.store):
-                names = " and ".join(sorted(one.database.name for one in (store, each.store) if one))
-                raise UsageError(f"one call cannot be held in two stores, {names}; give these budgets the same store")
-        return store
+        stores = {each.store for each in self.chain if each.is_named or each.journal_id}
+        if len(stores) > 1:
+            names = " and ".join(sorted(store.database.name for store in stores if store))
+            raise UsageError(f"one call cannot be held in two stores, {names}; give these budgets the same store")
+        return stores.pop() if stores else None
 
     def refuse_if_forked(self) -> None:
         if os.getpid() != self.pid:

@@ -89,7 +89,10 @@ class Gate:
             if store:
                 journals = [each.journal_id for each in chain if each.journal_id]
                 periods = [(each.name, each.stored.period.start) for each in chain if each.is_named and each.stored]
-                hold.store, hold.posting = store, store.posting(hold.worst, hold.amount, (*journals,), (*periods,))
+                hold.store, hold.posting = (
+                    store,
+                    store.posting(hold.worst, hold.amount, tuple(journals), tuple(periods)),
+                )
         except Exception as error:  # A refusal. One caller's fault, too, is no reason to fail the rest of a round.
             answer = error.with_traceback(None) if isinstance(error, SpendgateError) else error
         if reservation in waiting:

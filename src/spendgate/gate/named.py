@@ -52,8 +52,9 @@ def read(store: Store, transaction: Transaction, budgets: Iterable[Budget]) -> C
             budget.stored = stored = found.get(name)
             budget.parents = (named[stored.parent],) if stored and stored.parent else ()
             if stored:
-                now = stored.balance
-                budget.caps, budget.spent, budget.held, budget.resets = now.caps, now.spent, now.held, now.resets
+                balance = stored.balance
+                budget.caps, budget.spent, budget.held = balance.caps, balance.spent, balance.held
+                budget.resets = balance.resets
         for each in chains:
             each.token_has_ended = each.token is not None and each.token.digest not in live_tokens
             pinned = None if each.is_named else each.stored

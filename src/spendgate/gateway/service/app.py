@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
+from cachetools import TTLCache
 
 from spendgate.budgets.store.connections import between_transactions, database_at, open_store
 from spendgate.budgets.store.store import Store
@@ -56,6 +57,7 @@ _STOPPING = "the gateway is shutting down; try again"
 _STDOUT = 1
 _CUT_OFF = 499  # The status that is logged for a request that shutdown cut off.
 _TOKEN_REMEMBERED_S = 5.0
+_REMEMBERED_TOKENS = 10_000
 
 
 def _suspend() -> None:
@@ -90,7 +92,7 @@ class Service(Gateway):
         self._metrics = Metrics(self._log, self._keys, room)
         self._access = TokenLookup(lookups)
         # By token. The gate checks it again in the transaction that admits each call.
-        self._lately_live: dict[str, Budget] = {}
+        self._lately_live: TTLCache[str, Budget] = TTLCache(_REMEMBERED_TOKENS, _TOKEN_REMEMBERED_S)
         self._pages = Pages(self._store, archive, self._access, self._metrics, self._keys, self._refusals, self._offer)
         self._notices.configure(upstreams)
 
@@ -192,7 +194,6 @@ class Service(Gateway):
         if token is None or token.read_only:
             return None
         self._lately_live[secret] = budget = self._budget_for(token)
-        asyncio.get_running_loop().call_later(_TOKEN_REMEMBERED_S, self._lately_live.pop, secret, None)
         return budget
 
     def _budget_for(self, token: Token) -> Budget:

@@ -280,8 +280,8 @@ class Engine:
         try:
             if spends:
                 accounts.remember_blocks(progress, ctx.budget, sharing.blocks_of(ctx.budget))
-            if spends and progress.blocks:
-                sharing.join(ctx.budget, progress.blocks, progress.block_store)
+                if progress.blocks:
+                    sharing.join(ctx.budget, progress.blocks, progress.block_store)
             self._runs.save(lifecycle.snapshot(ctx, RunStatus.RUNNING))
         except SpendgateError:
             ctx.run.close(keep=True)

@@ -236,7 +236,7 @@ class OpenAIParser(ReplyParser):
         written = tokens(taken, "cache_write_tokens")
         if not written and ("cache_creation_input_tokens" in usage or "cache_creation_input_tokens" in taken):
             written = max(tokens(usage, "cache_creation_input_tokens"), tokens(taken, "cache_creation_input_tokens"))
-        long_written = written if written and call.caches_long else 0
+        long_written = written if call.caches_long else 0
         if split := as_object(taken.get("cache_write_tokens_details") or taken.get("cache_creation_token_details")):
             long_written = tokens(split, "ttl_12h_tokens") + tokens(split, "ephemeral_1h_input_tokens")
         audio = tokens(taken, "audio_tokens")
