@@ -40,7 +40,7 @@ def to_meter(upstream: Upstream, request: httpx2.Request, *, can_sign: bool = Fa
         return None
     if advice := upstream.operator.unmeterable:
         raise Unmeterable(f"spendgate cannot meter {upstream.origin.host}, so the call was not sent. {advice}")
-    api, base_path, below, quirks = upstream.endpoint(path, request.headers)
+    api, base_path, below, quirks = upstream.endpoint(path)
     body = request.content if isinstance(request.stream, httpx2.ByteStream) else b""
     uneditable = _SIGNED if is_signed(request.headers) and not can_sign else ""
     return Request(

@@ -113,7 +113,7 @@ def route_at(
             query = "&".join(field for field in fields if not field.startswith("key="))
     own_credential = run_token is not None and run_token not in keys.values()
 
-    api, base_path, below, quirks = upstream.endpoint(path, headers)
+    api, base_path, below, quirks = upstream.endpoint(path)
     is_free = upstream.is_free(method, path) or (own_credential and _is_beside_the_api(upstream, method, path))
     refusal = _refusal(upstream, is_free, wants_key=set(keys.values()) == {run_token})
     url = upstream.root_url + base_path

@@ -94,8 +94,8 @@ class Provider(NamedTuple):
     sdk_path: str = ""  # What its own SDK adds to the address in the first of `url_variables`.
     free_paths: str = ""  # A regular expression for "METHOD /whole/path": what bills nothing, beyond its API's own.
     unmeterable: str = ""  # What to do instead, if we cannot meter its API. Only its free paths are then served.
-    # Given a request's whole path and its headers. Where it is unset or returns None, the path's ending decides.
-    locate: "Callable[[Upstream, str, Mapping[str, str]], Endpoint | None] | None" = None
+    # Given a request's whole path. Where it is unset or returns None, the path's ending decides.
+    locate: "Callable[[Upstream, str], Endpoint | None] | None" = None
     # Given the environment, and whether to use this machine's cloud logins. Under a run, the program has them.
     make_signer: Callable[[Mapping[str, str], bool], Signer | None] | None = None
     url_from: Callable[[Mapping[str, str]], str] | None = None  # The default address, if the environment decides it.
@@ -154,9 +154,9 @@ class Upstream:
         """The keys worth looking for in text. Anything shorter is a placeholder, and could be an ordinary word."""
         return [key for key in self.keys.values() if len(key) >= _SHORTEST_SECRET]
 
-    def endpoint(self, path: str, headers: Mapping[str, str]) -> Endpoint:
+    def endpoint(self, path: str) -> Endpoint:
         """How to meter a request for this whole path."""
-        if self.operator.locate and (located := self.operator.locate(self, path, headers)):
+        if self.operator.locate and (located := self.operator.locate(self, path)):
             return located
         base_path = self.base_path if path.startswith(self.base_path + "/") else ""
         ending = _API_ENDING.fullmatch(path)

@@ -39,7 +39,7 @@ def _surcharges(region: str) -> tuple[tuple[str, int], ...]:
     return (*exceptions, ("", percent)) if region and percent != 100 else ()
 
 
-def _locate(upstream: Upstream, path: str, headers: Mapping[str, str]) -> Endpoint:
+def _locate(upstream: Upstream, path: str) -> Endpoint:
     region = region_of(upstream.origin.host) or getattr(upstream.signer, "region", "")
     quirks = replace(upstream.quirks, surcharges=_surcharges(region))
     base_path = upstream.base_path if path.startswith(upstream.base_path + "/model/") else ""

@@ -33,7 +33,7 @@ _QUIRKS = Quirks(
 )
 
 
-def _locate(upstream: Upstream, path: str, headers: Mapping[str, str]) -> Endpoint | None:
+def _locate(upstream: Upstream, path: str) -> Endpoint | None:
     """A deployment in the path wins over the model in the body."""
     base_length = len(upstream.base_path) if path.startswith(upstream.base_path + "/") else 0
     found = _PATH.search(path)  # It may start inside the base URL: a client's ends in `/openai`, or in a deployment.

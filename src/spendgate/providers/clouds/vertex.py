@@ -20,7 +20,7 @@ _PATH = re.compile(
 )
 
 
-def _locate(upstream: Upstream, path: str, headers: Mapping[str, str]) -> Endpoint:
+def _locate(upstream: Upstream, path: str) -> Endpoint:
     base_path = upstream.base_path.removesuffix("/v1")
     base_path = base_path if path.startswith(base_path + "/") else ""
     found, host = _PATH.match(path, len(base_path)), upstream.origin.host
